@@ -1,0 +1,57 @@
+package consul
+
+import (
+	"context"
+	"regexp"
+	"strconv"
+
+	"github.com/hashicorp/consul/api"
+
+	"connectguard/hook/rules"
+)
+
+// SidecarSuffix turns a service's id into that of its nested sidecar.
+const SidecarSuffix = "-sidecar-proxy"
+
+var nomadServiceID = regexp.MustCompile(`^_nomad-task-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-`)
+
+// AllocID returns the allocation that Nomad registered a service id for.
+func AllocID(serviceID string) (string, bool) {
+	m := nomadServiceID.FindStringSubmatch(serviceID)
+	if m == nil {
+		return "", false
+	}
+	return m[1], true
+}
+
+// MeshKind returns the part that an entry plays in the mesh, if any.
+func MeshKind(kind api.ServiceKind, native bool) (rules.Kind, bool) {
+	switch kind {
+	case api.ServiceKindConnectProxy:
+		return rules.Sidecar, true
+	case api.ServiceKindIngressGateway:
+		return rules.IngressGateway, true
+	case api.ServiceKindTerminatingGateway:
+		return rules.TerminatingGateway, true
+	case api.ServiceKindMeshGateway:
+		return rules.MeshGateway, true
+	default:
+		return rules.Native, native
+	}
+}
+
+// AllocServices returns the agent's entries for one allocation, by id. ACLs cut
+// the list silently, so an entry that is missing may still exist.
+func AllocServices(ctx context.Context, client *api.Client, allocID, namespace string) (map[string]*api.AgentService, error) {
+	var services map[string]*api.AgentService
+	options := api.QueryOptions{Namespace: namespace, Filter: "ID contains " + strconv.Quote(allocID)}
+	if err := Get(ctx, client, "/v1/agent/services", options, &services); err != nil {
+		return nil, err
+	}
+	for id, service := range services {
+		if owner, _ := AllocID(id); owner != allocID || service == nil {
+			delete(services, id)
+		}
+	}
+	return services, nil
+}
