@@ -1,0 +1,16 @@
+package consul
+
+import (
+	"context"
+
+	"github.com/hashicorp/consul/api"
+)
+
+// Query is Get for a caller that must know how fresh or complete the answer is.
+func Query(ctx context.Context, client *api.Client, path string, options api.QueryOptions, out any) (*api.QueryMeta, error) {
+	meta, err := client.Raw().Query(path, out, options.WithContext(ctx))
+	if err != nil {
+		return nil, &callError{path, err}
+	}
+	return meta, nil
+}
