@@ -175,10 +175,19 @@ func (c *Cluster) linkTools() error {
 	if !ok {
 		return fmt.Errorf("nomad %s is not in the sandbox: pass that version to cluster.Main", c.options.NomadVersion)
 	}
-	return errors.Join(
-		os.MkdirAll(c.binDir(), 0o755),
-		os.Symlink(nomadPath, filepath.Join(c.binDir(), "nomad")),
-		os.Symlink(sandbox.Consul, filepath.Join(c.binDir(), "consul")))
+	if err := errors.Join(os.MkdirAll(c.binDir(), 0o755), os.Symlink(nomadPath, filepath.Join(c.binDir(), "nomad"))); err != nil {
+		return err
+	}
+	consulPath := filepath.Join(c.binDir(), "consul")
+	if c.Secrets == nil {
+		return os.Symlink(sandbox.Consul, consulPath)
+	}
+	// Nomad 1.11 gets a sidecar's token only through a JWT auth method, which
+	// old Consul lacks, so the bootstrap command is given one here.
+	return writeFile(consulPath, fmt.Sprintf(`#!/bin/sh
+[ "$1 $2" != "connect envoy" ] || export CONSUL_HTTP_TOKEN="${CONSUL_HTTP_TOKEN:-%s}"
+exec %q "$@"
+`, c.Secrets.ConsulToken, sandbox.Consul), 0o700)
 }
 
 // connectHosts joins the hosts with a veth pair. Neither has a default route.

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/distribution/reference"
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
@@ -111,7 +112,11 @@ func (i Image) build() (v1.Image, error) {
 func writeArchive(w io.Writer, images []Image) error {
 	byName := map[name.Reference]v1.Image{}
 	for _, image := range images {
-		tag, err := name.NewTag(image.Name)
+		full, err := reference.ParseDockerRef(image.Name) // Podman would file a short name under localhost/
+		if err != nil {
+			return err
+		}
+		tag, err := name.NewTag(full.String())
 		if err != nil {
 			return err
 		}

@@ -134,26 +134,7 @@ func (n *Nomad) start() (err error) {
 			return err
 		}
 	}
-	env, err := n.host.cluster.bootstrapTokenEnv()
-	if err != nil {
-		return err
-	}
-	return n.launch(Command{Args: []string{"nomad", "agent", "-config", n.ConfigDir()}, Env: append(env, n.Config.Env...)}, n.ready)
-}
-
-// bootstrapTokenEnv gives the consul command that Nomad runs a token. Current
-// Nomad gets one only through a JWT auth method, which old Consul lacks. In
-// Nomad's own environment, the token would reach the plugin too.
-func (c *Cluster) bootstrapTokenEnv() ([]string, error) {
-	if c.Secrets == nil {
-		return nil, nil
-	}
-	dir, err := os.MkdirTemp(c.Dir, "bin-")
-	if err != nil {
-		return nil, err
-	}
-	script := fmt.Sprintf("#!/bin/sh\nCONSUL_HTTP_TOKEN=${CONSUL_HTTP_TOKEN:-%s} exec %q \"$@\"\n", c.Secrets.ConsulToken, sandbox.Consul)
-	return []string{"PATH=" + dir + ":" + c.binDir() + ":" + os.Getenv("PATH")}, writeFile(filepath.Join(dir, "consul"), script, 0o700)
+	return n.launch(Command{Args: []string{"nomad", "agent", "-config", n.ConfigDir()}, Env: n.Config.Env}, n.ready)
 }
 
 func (n *Nomad) ready() error {

@@ -141,7 +141,10 @@ func (a *agent) commonHCL(name, dataDir string, port int) string {
 func consulHCL(secrets *Secrets, address string, more ...string) string {
 	body := []string{setting("address", address), "server_auto_join = false", "client_auto_join = false"}
 	if secrets != nil {
-		body = append(body, setting("token", secrets.ConsulToken), setting("grpc_ca_file", secrets.CAFile))
+		body = append(body, setting("token", secrets.ConsulToken))
+	}
+	if secrets != nil && !consulOlderThan("1.14") { // earlier, the consul command has no such flag and uses ca_file
+		body = append(body, setting("grpc_ca_file", secrets.CAFile))
 	}
 	if secrets != nil && !strings.HasPrefix(address, "unix://") {
 		body = append(body, "ssl = true", setting("ca_file", secrets.CAFile),
