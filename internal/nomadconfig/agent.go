@@ -7,6 +7,7 @@ package nomadconfig
 import (
 	"cmp"
 	"path/filepath"
+	"slices"
 	"strconv"
 
 	"connectguard/internal/config"
@@ -51,15 +52,15 @@ func (s Setting) True() bool {
 // Load reads the paths as `nomad agent -config` would, with getenv as the
 // agent's environment. A wrong setting is no error here: Check reports it.
 func Load(paths []string, getenv func(string) string) (*Agent, error) {
-	files, err := ReadFiles(paths)
+	files, err := readFiles(paths)
 	if err != nil {
 		return nil, err
 	}
-	return Merge(files, getenv), nil
+	return merge(files, getenv), nil
 }
 
-// Merge combines parsed files, of which the later ones win.
-func Merge(files []*File, getenv func(string) string) *Agent {
+// merge combines parsed files, of which the later ones win.
+func merge(files []*File, getenv func(string) string) *Agent {
 	a := &Agent{Files: files, getenv: getenv, plugins: mergePlugins(files)}
 	a.Client, a.Server = a.role("client"), a.role("server")
 	a.DataDir, a.PluginDir = lastSet(a.All(), "data_dir"), lastSet(a.All(), "plugin_dir")
@@ -70,6 +71,21 @@ func Merge(files []*File, getenv func(string) string) *Agent {
 	a.Consul, a.Docker, a.Podman = a.readConsul(), a.readDocker(), a.readPodman()
 	a.readGuard()
 	return a
+}
+
+// With returns the config as it would be if a file had other content.
+func (a *Agent) With(path, content string) (*Agent, error) {
+	changed, err := parse(path, content)
+	if err != nil {
+		return nil, err
+	}
+	files := slices.Clone(a.Files)
+	for i, file := range files {
+		if file.Path == path {
+			files[i] = changed
+		}
+	}
+	return merge(files, a.getenv), nil
 }
 
 // ServerOnly reports whether the agent runs no tasks, and so loads no plugins.

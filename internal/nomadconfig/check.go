@@ -103,7 +103,7 @@ func (c *checker) checkPluginBlocks() {
 	if len(c.GuardBlock.args) > 0 {
 		c.add(stopsAgent(c.GuardBlock.Node.nearest([]string{"args"}), "with args the binary runs as a command and not as a plugin", "remove args"))
 	}
-	if filter := c.driverFilter(GuardPlugin); filter.Node != nil {
+	if filter := c.DriverFilter(GuardPlugin); filter.Node != nil {
 		c.add(fault(rules.Error, filter.Node, filter.Node.Key+" keeps the connectguard driver from running, so nothing would restart its daemon, send events or watch the node",
 			"let the option allow connectguard"))
 	}
@@ -111,19 +111,23 @@ func (c *checker) checkPluginBlocks() {
 		if plugin == nil {
 			continue
 		}
+		lost := rules.Warning // a driver that runs without a setting may be working well
+		if plugin == c.GuardBlock {
+			lost = rules.Error
+		}
 		for _, replaced := range plugin.Replaced {
 			c.add(fault(rules.Warning, replaced, fmt.Sprintf("this plugin %q block has no effect: the one at %s replaces it whole", plugin.Name, plugin.Node),
 				"move its settings into that block"))
 		}
 		for _, child := range plugin.Node.Children {
 			if !strings.EqualFold(child.Key, "config") && !strings.EqualFold(child.Key, "args") {
-				c.add(fault(rules.Error, child, fmt.Sprintf("%q is outside the config block of plugin %q, so the plugin never sees it", child.Key, plugin.Name),
+				c.add(fault(lost, child, fmt.Sprintf("%q is outside the config block of plugin %q, so the plugin never sees it", child.Key, plugin.Name),
 					"move it into config { ... }"))
 			}
 		}
-		if settings := plugin.Node.Last("config"); settings != nil && len(settings.Children) > 0 && plugin.config == nil {
-			c.add(fault(rules.Error, settings, fmt.Sprintf("Nomad misreads a JSON config that holds nothing but objects, so plugin %q gets none of it", plugin.Name),
-				`put the object in a list, as in "config": [{...}], and add a plain setting to it`))
+		if plugin.Misread() {
+			c.add(fault(lost, plugin.Node.Last("config"), fmt.Sprintf("Nomad misreads a JSON config that holds nothing but objects, so plugin %q gets none of it", plugin.Name),
+				"add a setting to it that is a string, a number or a boolean"))
 		}
 	}
 }

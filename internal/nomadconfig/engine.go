@@ -62,8 +62,8 @@ func (a *Agent) readPodman() Engine {
 	return e
 }
 
-// driverFilter returns the client option that keeps a driver from loading, if one does.
-func (a *Agent) driverFilter(driver string) Setting {
+// DriverFilter returns the client option that keeps a driver from loading, if one does.
+func (a *Agent) DriverFilter(driver string) Setting {
 	options := a.All("client", "options")
 	lists := func(option Setting) bool {
 		return slices.ContainsFunc(strings.Split(option.Value, ","), func(name string) bool { return strings.TrimSpace(name) == driver })
@@ -79,4 +79,4 @@ func (a *Agent) driverFilter(driver string) Setting {
 	return Setting{}
 }
 
-func (a *Agent) allowsDriver(driver string) bool { return a.driverFilter(driver).Value == "" }
+func (a *Agent) allowsDriver(driver string) bool { return a.DriverFilter(driver).Value == "" }

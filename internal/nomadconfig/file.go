@@ -56,9 +56,9 @@ func (e *SyntaxError) Error() string {
 	return fmt.Sprintf("%s: %s; correct the file, as Nomad cannot read it either", place, e.Problem)
 }
 
-// ReadFiles parses the files that `nomad agent` would for the same -config
+// readFiles parses the files that `nomad agent` would for the same -config
 // paths, in its order. A file that does not parse gives a *SyntaxError.
-func ReadFiles(paths []string) ([]*File, error) {
+func readFiles(paths []string) ([]*File, error) {
 	var files []*File
 	for _, path := range paths {
 		names, err := expand(path)
@@ -70,7 +70,7 @@ func ReadFiles(paths []string) ([]*File, error) {
 			if err != nil {
 				return nil, err
 			}
-			file, err := Parse(name, content)
+			file, err := parse(name, content)
 			if err != nil {
 				return nil, err
 			}
@@ -102,11 +102,11 @@ func expand(path string) ([]string, error) {
 
 func readFile(path string) (string, error) {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() { // opening a FIFO would hang
-		return "", fmt.Errorf("%s is not a regular file; give the paths that Nomad's -config flags name", path)
+		return "", fmt.Errorf("%s is not a regular file; check the path", path)
 	}
 	file, err := os.Open(path)
 	if err != nil {
-		return "", fmt.Errorf("%w; run this as a user who may read all of Nomad's config", err)
+		return "", fmt.Errorf("%w; check the path, and that this user may read it", err)
 	}
 	defer file.Close()
 	content, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
@@ -116,8 +116,8 @@ func readFile(path string) (string, error) {
 	return string(content), err
 }
 
-// Parse reads one file's content with HCL 1, which is what Nomad's agent uses.
-func Parse(path, content string) (file *File, err error) {
+// parse reads one file's content with HCL 1, which is what Nomad's agent uses.
+func parse(path, content string) (file *File, err error) {
 	defer func() {
 		if recover() != nil { // HCL 1 panics on some literals; its text could quote a secret
 			file, err = nil, &SyntaxError{File: path, Problem: "a string has a bad escape, or a number is out of range"}

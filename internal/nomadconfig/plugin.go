@@ -25,6 +25,12 @@ type Plugin struct {
 	config map[string]any
 }
 
+// Misread reports whether the block has a config of which Nomad sees nothing. That
+// happens in JSON when the config object holds nothing but objects.
+func (p *Plugin) Misread() bool {
+	return p != nil && p.config == nil && slices.ContainsFunc(p.Node.All("config"), func(n *Node) bool { return len(n.Children) > 0 })
+}
+
 // mergePlugins never merges two configs. Within a file the last block wins;
 // across files, the last one whose config is not empty.
 func mergePlugins(files []*File) map[string]*Plugin {

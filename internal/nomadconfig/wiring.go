@@ -72,7 +72,7 @@ func (c *checker) checkWiring() {
 		case u.dialed == "":
 			c.add(fault(rules.Warning, listenNode, fmt.Sprintf("the %s gate is on, but Nomad does not load that driver", u.Name), "remove the listen setting, or enable the driver"))
 		case !u.reaches(u.Listen):
-			c.add(placed(rules.Bypassed(string(u.Name), nomadSpelling(u.Listen), u.NomadSetting, u.describe()), cmp.Or(u.setting.Node, listenNode)))
+			c.add(placed(rules.Bypassed(string(u.Name), NomadSpelling(u.Listen), u.NomadSetting, u.describe()), cmp.Or(u.setting.Node, listenNode)))
 		case u.Name == config.ConsulGate:
 			c.checkConsulTLS(u)
 			c.checkGRPCAddress(u)
@@ -93,8 +93,8 @@ func (c *checker) checkWiring() {
 	}
 }
 
-// nomadSpelling drops https://, which Nomad says with `ssl = true`: parts of it take no scheme.
-func nomadSpelling(listen config.Endpoint) string {
+// NomadSpelling drops https://, which Nomad says with `ssl = true`: parts of it take no scheme.
+func NomadSpelling(listen config.Endpoint) string {
 	if listen.Network() == "tcp" {
 		return listen.Addr()
 	}
@@ -143,7 +143,7 @@ func (c *checker) checkServerOnly() {
 	switch {
 	case u.reaches(u.Listen):
 		c.add(fault(rules.Error, u.setting.Node, fmt.Sprintf("%s, the Consul gate, but %s, so nothing would answer", u.describe(), why),
-			fmt.Sprintf("set it to %q on servers", nomadSpelling(u.Upstream))))
+			fmt.Sprintf("set it to %q on servers", NomadSpelling(u.Upstream))))
 	case c.GuardBlock != nil:
 		c.add(fault(rules.Warning, c.GuardBlock.Node, "this block has no effect: "+why, "keep it in the clients' config only"))
 	}
