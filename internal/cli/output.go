@@ -15,8 +15,9 @@ import (
 
 // The values of -format.
 const (
-	formatText = "text"
-	formatJSON = "json"
+	formatText  = "text"
+	formatJSON  = "json"
+	formatSARIF = "sarif"
 )
 
 // formatFlag is -format: text, json, and any others that a command offers.
@@ -42,21 +43,33 @@ func choiceFlag(name, usage string, choices []string) cli.Flag {
 // should: errFindings for an error-level finding, else unchecked. Pass the
 // reason as unchecked when nothing could be checked, and nil otherwise.
 func printReport(command *cli.Command, r report.Report, unchecked error) error {
-	out := command.Root().Writer
-	var err error
-	switch {
-	case command.String("format") == formatJSON:
-		err = r.WriteJSON(out)
-	case unchecked == nil || len(r.Findings) > 0: // else the reason's one line says it all
-		err = r.WriteText(out, styleFor(out))
+	// In text, the reason's one line says it all.
+	if command.String("format") != formatText || unchecked == nil || len(r.Findings) > 0 {
+		if err := writeReport(command, r); err != nil {
+			return err
+		}
 	}
-	switch {
-	case err != nil:
-		return fmt.Errorf("print the report: %w", err)
-	case r.HasErrors():
+	if r.HasErrors() {
 		return errFindings
 	}
 	return unchecked
+}
+
+func writeReport(command *cli.Command, r report.Report) error {
+	out := command.Root().Writer
+	var err error
+	switch command.String("format") {
+	case formatJSON:
+		err = r.WriteJSON(out)
+	case formatSARIF:
+		err = r.WriteSARIF(out, manuals())
+	default:
+		err = r.WriteText(out, styleFor(out))
+	}
+	if err != nil {
+		return fmt.Errorf("print the report: %w", err)
+	}
+	return nil
 }
 
 // styleFor colours only what a person reads, and honours NO_COLOR.
