@@ -93,7 +93,7 @@ listen_key_file = "/k"
 		"another spelling":          {files: list(wired, `Consul = { Address = "http://localhost:8510" }`)},
 		"a template":                {files: list(wired, `consul { address = "{{ GetInterfaceIP \"lo\" }}:8510" }`), want: list("skipped gate-bypassed 2.hcl:1|does not give one address")},
 		"a template that resolves":  {files: list(wired, `consul { address = "{{ \"127.0.0.1\" }}:8510" }`)},
-		"what only HCL 1 takes":     {files: list(wired, "client { options { driver.raw_exec.enable = 1, \"a.b\" = \"c\" } }\n\"data_dir\" = \"/x\"")},
+		"what only HCL 1 takes":     {files: list(wired, "client { options { driver.raw_exec.enable = 1, \"a.b\" = 123456789012345678901234567890 } }\n\"data_dir\" = \"/x\"")},
 		"a function":                {files: list(guard(`on_error = "${lower("WARN")}"`))},
 		"a renamed binary":          {files: list(strings.Replace(wired, `"connectguard"`, `"nomad-driver-connectguard"`, 1))},
 		"an empty later block":      {files: list(wired, `plugin "docker" {}`)},

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/hashicorp/hcl/hcl/ast"
+	"github.com/hashicorp/hcl/hcl/token"
 	jsonscanner "github.com/hashicorp/hcl/json/scanner"
 	jsontoken "github.com/hashicorp/hcl/json/token"
 )
@@ -117,7 +118,10 @@ func (t hclTree) values(value ast.Node) []*Node {
 	node := &Node{File: t.file, Start: t.offset(value.Pos().Offset)}
 	switch value := value.(type) {
 	case *ast.LiteralType:
-		node.Value = fmt.Sprint(value.Token.Value())
+		node.Value = value.Token.Text // Nomad takes a number of any size where it wants text
+		if value.Token.Type == token.STRING || value.Token.Type == token.HEREDOC {
+			node.Value = fmt.Sprint(value.Token.Value())
+		}
 		node.End = t.offset(value.Pos().Offset + len(strings.TrimSuffix(value.Token.Text, "\n")))
 	case *ast.ObjectType:
 		node.Block, node.Children, node.End = true, t.children(value.List), t.offset(value.Rbrace.Offset)+1
