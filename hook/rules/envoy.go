@@ -68,11 +68,11 @@ func CheckEnvoy(f EnvoyFacts) (Finding, bool) {
 		return Finding{}, false
 	case f.Supported.Rejects(f.Version):
 		finding.Rule, finding.Severity = EnvoyTooOld.ID, Error
-		finding.Message = fmt.Sprintf("%s asks for Envoy %s (%s), which Consul rejects: it supports %s", subject, f.Version, source, f.Supported)
+		finding.Message = fmt.Sprintf("%s uses Envoy %s (%s), which Consul rejects: it supports %s", subject, f.Version, source, f.Supported)
 		finding.Fix = fmt.Sprintf("remove the image pin from the job or the node's meta, or pin Envoy %s", f.Supported[0])
 	default:
 		finding.Rule = EnvoyUnlisted.ID
-		finding.Message = fmt.Sprintf("%s runs Envoy %s (%s), which Consul accepts but does not list among %s", subject, f.Version, source, f.Supported)
+		finding.Message = fmt.Sprintf("%s uses Envoy %s (%s), which Consul accepts but does not list among %s", subject, f.Version, source, f.Supported)
 		finding.Fix = fmt.Sprintf("use Envoy %s, or a Consul that lists %s", f.Supported[0], f.Version.Line())
 	}
 	return finding, true
