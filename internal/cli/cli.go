@@ -60,6 +60,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 func commands() []*cli.Command {
 	var all []*cli.Command
 	all = append(all, offlineCommands()...)
+	all = append(all, daemonCommands()...)
 	all = append(all, clusterCommands()...)
 	return append(all, versionCommand())
 }
