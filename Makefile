@@ -1,17 +1,21 @@
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+# Nomad refuses a plugin whose version is not a semantic one, such as a bare commit id.
+VERSION ?= $(patsubst v%,%,$(shell git describe --tags --match "v[0-9]*" --dirty 2>/dev/null || echo 0.1.0-dev))
 LDFLAGS := -s -w -X connectguard/internal/version.Version=$(VERSION)
 TAGS    := e2e
 RUN     ?= .
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help build lint unit e2e test demo bench clean
+.PHONY: help build generate lint unit e2e test demo bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build the static binary bin/connectguard
 	CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)' -o bin/connectguard .
+
+generate: ## Remake the code of Nomad's plugin protocol from plugin/proto
+	scripts/generate
 
 lint: ## Run go vet and golangci-lint
 	go vet -tags $(TAGS) ./...

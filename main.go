@@ -3,11 +3,14 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"os/signal"
 	"syscall"
 
 	"connectguard/internal/cli"
+	"connectguard/internal/daemon"
+	"connectguard/plugin"
 )
 
 func main() {
@@ -15,6 +18,17 @@ func main() {
 }
 
 func run() int {
+	switch {
+	case len(os.Args) > 1 && os.Args[1] == daemon.Command:
+		if err := daemon.Run(context.Background()); err != nil {
+			fmt.Fprintln(os.Stderr, "connectguard:", err)
+			return 2
+		}
+		return 0
+	case len(os.Args) == 1 && plugin.Launched():
+		plugin.Serve()
+		return 0
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	return cli.Run(ctx, os.Args, os.Stdin, os.Stdout, os.Stderr)
