@@ -83,7 +83,7 @@ func (a *agent) launch(command Command, ready func() error) error {
 }
 
 func (a *agent) await(ready func() error) error {
-	err := poll(Patience, func() error {
+	err := Within(Patience, func() error {
 		if a.process.Exited() {
 			return GiveUp(fmt.Errorf("%w with status %d", errExited, a.process.exitCode))
 		}

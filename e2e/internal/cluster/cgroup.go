@@ -161,7 +161,7 @@ func mountCgroups() error {
 
 // removeCgroups retries, because a cgroup stays busy for a moment after its last process.
 func removeCgroups(hierarchies []hierarchy, name string) error {
-	return poll(10*time.Second, func() error {
+	return Within(10*time.Second, func() error {
 		var errs []error
 		for _, h := range hierarchies {
 			errs = append(errs, removeCgroup(filepath.Join(h.Dir, name)))

@@ -74,7 +74,7 @@ func (h *Host) boot() error {
 	if line, err := bufio.NewReader(stdout).ReadString('\n'); strings.TrimSpace(line) != hostReady {
 		return errors.Join(fmt.Errorf("%s did not boot", h.Name), err)
 	}
-	return poll(Patience, func() error { // until exec, the new cgroup namespace is one thread's
+	return Within(Patience, func() error { // until exec, the new cgroup namespace is one thread's
 		if comm, _ := os.ReadFile(h.proc("comm")); string(comm) != "sleep\n" {
 			return fmt.Errorf("%s's init is still %q", h.Name, comm)
 		}

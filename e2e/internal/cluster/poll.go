@@ -21,7 +21,7 @@ type T interface {
 // Eventually calls check until it returns nil, and fails with its last error after timeout.
 func Eventually(t T, timeout time.Duration, what string, check func() error) {
 	t.Helper()
-	if err := poll(timeout, check); err != nil {
+	if err := Within(timeout, check); err != nil {
 		t.Fatalf("waiting for %s: %v", what, err)
 	}
 }
@@ -43,7 +43,8 @@ type finalError struct{ error }
 
 func (e finalError) Unwrap() error { return e.error }
 
-func poll(timeout time.Duration, check func() error) error {
+// Within is Eventually for a caller that wants the error.
+func Within(timeout time.Duration, check func() error) error {
 	deadline := time.Now().Add(timeout)
 	for pause := 20 * time.Millisecond; ; pause = min(pause*3/2, 300*time.Millisecond) {
 		err := check()
