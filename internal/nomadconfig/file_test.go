@@ -105,7 +105,15 @@ func TestCheckHost(t *testing.T) {
 		t.Fatal(err)
 	}
 	check("")
-	check(`state_dir = "`+binary+`"`, "error bad-config 1.hcl:3|not a directory")
+	const gate = `consul { listen = "127.0.0.1:8510" }`
+	check(`state_dir = "`+binary+`"`, "warning bad-config 1.hcl:3|not a directory")
+	check(`state_dir = "`+binary+`/sub", `+gate, "error bad-config 1.hcl:3|not a directory")
+	check(`state_dir = "` + filepath.Dir(binary) + `", ` + gate)
+	if err := os.Chmod(filepath.Dir(binary), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	check(`state_dir = "`+filepath.Dir(binary)+`", `+gate, "error bad-config 1.hcl:3|other programs")
+	check(`docker { listen = "unix://`+binary+`" }`, "error bad-config 1.hcl:3|in the way")
 	check("consul {\ntoken_file = \""+binary+"\"\n}", "error bad-config 1.hcl:4|one token")
 	check("consul {\ntoken_file = \""+dir+"/none\"\n}", "error bad-config 1.hcl:4|readable file")
 }

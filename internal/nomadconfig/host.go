@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -28,9 +29,8 @@ func (a *Agent) CheckHost() report.Report {
 	if a.Guard == nil {
 		return c.report
 	}
-	if info, err := os.Stat(a.Guard.StateDir); errors.Is(err, unix.ENOTDIR) || (err == nil && !info.IsDir()) {
-		c.add(stopsAgent(a.guardNode("state_dir"), fmt.Sprintf("state_dir %q is not a directory", a.Guard.StateDir), "name a directory"))
-	}
+	c.checkStateDir()
+	c.checkSockets()
 
 	err := a.Guard.CheckFiles()
 	wrong, _ := errors.AsType[*config.Error](err)
@@ -64,6 +64,42 @@ func (c *checker) checkBinary() {
 		c.skip(BadConfig.ID, at, fmt.Sprintf("this host has no %s and no client data, so it may not be the node; the binary must be at %s", c.PluginDir.Value, path))
 	default:
 		c.add(fault(rules.Error, at, "there is no "+path+effect, "install the binary under exactly that name, which is the block's label"))
+	}
+}
+
+// checkStateDir: the plugin closes the directory to other users, unless it is not its own.
+func (c *checker) checkStateDir() {
+	dir, problem := c.Guard.StateDir, "is not a directory"
+	info, err := os.Stat(dir)
+	switch {
+	case errors.Is(err, unix.ENOTDIR), err == nil && !info.IsDir():
+	case err == nil && info.Mode().Perm()&0o077 != 0 && (info.Mode()&os.ModeSticky != 0 || holdsOthersFiles(dir)):
+		problem = "is open to other users and in use by other programs"
+	default:
+		return
+	}
+	const fix = "name a directory for connectguard alone"
+	at, message := c.guardNode("state_dir"), fmt.Sprintf("state_dir %q %s", dir, problem)
+	if len(c.Guard.Gates()) == 0 { // only the daemon insists on it
+		c.add(fault(rules.Warning, at, message+", so task events may repeat after a restart", fix))
+		return
+	}
+	c.add(stopsAgent(at, message, fix))
+}
+
+func holdsOthersFiles(dir string) bool {
+	entries, _ := os.ReadDir(dir)
+	return !exists(filepath.Join(dir, "daemon.log")) && slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return e.Type()&os.ModeSocket == 0 })
+}
+
+func (c *checker) checkSockets() {
+	for _, gate := range c.Guard.Gates() {
+		if gate.Listen.Network() != "unix" {
+			continue
+		}
+		if info, err := os.Lstat(gate.Listen.Addr()); errors.Is(err, unix.ENOTDIR) || (err == nil && info.Mode()&os.ModeSocket == 0) {
+			c.add(stopsAgent(c.guardNode(string(gate.Name), "listen"), fmt.Sprintf("a file is in the way of the %s gate's socket, %s", gate.Name, gate.Listen.Addr()), "choose another path"))
+		}
 	}
 }
 

@@ -169,7 +169,12 @@ func (c *checker) checkPortsFree() {
 		}
 		bound := cmp.Or(lastSet(c.All("addresses"), ports[port]).Value, lastSet(c.All(), "bind_addr").Value, "0.0.0.0")
 		if bound == "0.0.0.0" || bound == host || host == "" || host == "0.0.0.0" {
-			c.add(stopsAgent(c.guardNode(strings.Split(key, ".")...), fmt.Sprintf("%s takes port %s, which is Nomad's own %s port", key, port, ports[port]), "choose another port"))
+			problem := fmt.Sprintf("%s takes port %s, which is Nomad's own %s port", key, port, ports[port])
+			finding := stopsAgent(c.guardNode(strings.Split(key, ".")...), problem, "choose another port")
+			if key == "metrics_listen" { // it opens late, so either may lose
+				finding.Message = problem + ", so the agent would not start or there would be no metrics"
+			}
+			c.add(finding)
 		}
 	}
 }
