@@ -17,8 +17,8 @@ func RPCFails(agent string, servers []string, cause string) Finding {
 		finding.Fix = "check retry_join in the agent's config, and open ports 8301 (TCP and UDP) and 8300 (TCP) to every Consul server"
 		return finding
 	}
-	finding.Message = fmt.Sprintf("%s gossips but cannot call a server at %s, so nothing that it registers reaches the catalog (%s)", subject, enumerate(servers), cause)
-	finding.Fix = fmt.Sprintf("open TCP from this node to %s; if it is open, compare the agent's TLS settings with the servers'", enumerate(servers))
+	finding.Message = fmt.Sprintf("%s gossips but cannot call a server at %s, so nothing that it registers reaches the catalog (%s)", subject, Enumerate(servers), cause)
+	finding.Fix = fmt.Sprintf("open TCP from this node to %s; if it is open, compare the agent's TLS settings with the servers'", Enumerate(servers))
 	return finding
 }
 
@@ -32,6 +32,20 @@ func NoLeader(agent string) Finding {
 		Fix:     "restore a quorum of Consul servers; `consul operator raft list-peers -stale` shows them",
 	}
 }
+
+// NotInCatalog reports an agent that cannot be asked, and whose node has long run
+// proxies that the catalog does not show.
+func NotInCatalog(agent string, services []string) Finding {
+	subject := DescribeAgent(agent)
+	return Finding{
+		Rule: ConsulRPC.ID, Severity: Warning, Subject: subject, Value: "not-synced",
+		Message: fmt.Sprintf("%s gossips, but the proxies of %s that run on its node are not in the catalog", subject, Enumerate(services)),
+		Fix:     "run `connectguard doctor` on that node for the cause; most often TCP port 8300 to the Consul servers is blocked",
+	}
+}
+
+// NameTaken is the Value of the finding about an agent whose name another node holds.
+const NameTaken = "name-taken"
 
 // SyncFacts compares an agent that reaches the leader with its node in the catalog.
 type SyncFacts struct {
@@ -50,13 +64,13 @@ func CheckSync(f SyncFacts) (Finding, bool) {
 	finding := Finding{Rule: ConsulRPC.ID, Severity: Error, Subject: subject}
 	switch {
 	case f.AgentID != "" && f.CatalogID != "" && f.AgentID != f.CatalogID:
-		finding.Value = "name-taken"
+		finding.Value = NameTaken
 		finding.Message = fmt.Sprintf("%s has node id %s, but in the catalog node id %s at %s holds that name, so none of its services sync",
 			subject, text.Clip(f.AgentID, maxNameBytes), text.Clip(f.CatalogID, maxNameBytes), text.Clip(f.CatalogAddress, maxNameBytes))
 		finding.Fix = "give this agent a node_name of its own; or, if the other node is gone for good, remove it with `consul force-leave -prune`"
 	case len(f.Missing) > 0:
 		finding.Value = "not-synced"
-		finding.Message = fmt.Sprintf("%s reaches the leader, but the catalog lacks %d of its %d services (%s)", subject, len(f.Missing), f.Services, enumerate(f.Missing))
+		finding.Message = fmt.Sprintf("%s reaches the leader, but the catalog lacks %d of its %d services (%s)", subject, len(f.Missing), f.Services, Enumerate(f.Missing))
 		finding.Fix = "look for \"failed to sync\" or \"blocked by ACLs\" in the agent's log: its agent token needs node:write, and each service's token service:write"
 		if len(f.Missing) < f.Services { // the node syncs, so the fault is those services' own
 			finding.Severity = Warning

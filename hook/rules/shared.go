@@ -68,7 +68,7 @@ func SharedAgent(agent string, clients []string) Finding {
 	subject := DescribeAgent(agent)
 	return Finding{
 		Rule: SharedConsulAgent.ID, Severity: Error, Subject: subject, Value: strings.Join(clients, ","),
-		Message: fmt.Sprintf("the Nomad clients %s use one %s, so each keeps removing the other's services", enumerate(clients), subject),
+		Message: fmt.Sprintf("the Nomad clients %s use one %s, so each keeps removing the other's services", Enumerate(clients), subject),
 		Fix:     "run one Consul agent per Nomad client, and point each client's consul.address at its own",
 	}
 }
@@ -100,8 +100,8 @@ func portOf(endpoint string) string {
 	return port
 }
 
-// enumerate writes "a, b and c", and counts what is past the first few.
-func enumerate(items []string) string {
+// Enumerate writes "a, b and c", and counts what is past the first few.
+func Enumerate(items []string) string {
 	const most = 7 // Consul advises no more servers than this
 	var shown []string
 	for _, item := range items[:min(len(items), most)] {

@@ -11,9 +11,12 @@ var XDSUnreachable = Rule{
 	ID:      "xds-unreachable",
 	Summary: "Consul's gRPC port is off, closed, or has TLS settings that Envoy cannot meet.",
 	AtStart: "warn",
-	Cause:   "Envoy gets its whole configuration from the local Consul agent's gRPC port. Client agents open none by default.",
-	Confirm: "`curl 127.0.0.1:8500/v1/agent/self` has no `xDS` block, or the sidecar's log repeats that its gRPC config stream closed.",
-	Fix:     "Set `ports.grpc = 8502` in the Consul agent's config and `consul.grpc_address` in Nomad's.",
+	Cause: "Envoy gets its whole configuration from the local Consul agent's gRPC port. Client agents open none by default. " +
+		"Envoy uses TLS there only if Nomad has `grpc_ca_file`, shows no client certificate, and offers at most TLS 1.2.",
+	Confirm: "`curl 127.0.0.1:8500/v1/agent/self` has no `xDS` block, or the sidecar's log repeats that its gRPC config stream closed: " +
+		"`connection termination` suggests plaintext sent to TLS, `BAD_CERTIFICATE` a demand for a client certificate, and `PROTOCOL_VERSION` TLS 1.3.",
+	Fix: "Set `ports.grpc = 8502` in the Consul agent's config and `consul.grpc_address` in Nomad's. " +
+		"For TLS, set Nomad's `consul.grpc_ca_file`, and in Consul's `tls.grpc` block `verify_incoming = false` and `tls_min_version = \"TLSv1_2\"`.",
 }
 
 // GRPCOff reports a Consul agent that has no gRPC port.
@@ -63,7 +66,7 @@ func CheckGRPC(f GRPCFacts) (Finding, bool) {
 	cause := text.Clip(f.Cause, maxNameBytes)
 	pointAtAgent := "set consul.grpc_address in Nomad's config to where the agent listens"
 	if len(f.Listeners) > 0 {
-		pointAtAgent += " (" + enumerate(f.Listeners) + ")"
+		pointAtAgent += " (" + Enumerate(f.Listeners) + ")"
 	}
 
 	var value, what, fix string

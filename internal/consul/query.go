@@ -14,3 +14,11 @@ func Query(ctx context.Context, client *api.Client, path string, options api.Que
 	}
 	return meta, nil
 }
+
+// Put makes one write, for the operator's commands: the guard on a node makes none.
+func Put(ctx context.Context, client *api.Client, path string, options api.WriteOptions, in, out any) error {
+	if _, err := client.Raw().Write(path, in, out, options.WithContext(ctx)); err != nil {
+		return &callError{path, err}
+	}
+	return nil
+}
