@@ -22,7 +22,7 @@ const (
 	reviewTimeout = 30 * time.Second
 	// bypassSilence is beyond the 30 s at which Nomad syncs Consul and
 	// fingerprints its drivers.
-	bypassSilence = 45 * time.Second
+	bypassSilence = 40 * time.Second
 	// sweepPasses is how often, in passes, leftover probes and free memory go.
 	sweepPasses = 8
 )

@@ -72,9 +72,10 @@ func (c *imageCheck) identify(ctx context.Context) (rules.EnvoyFacts, error) {
 // program is the Envoy that the job runs in place of the image's entrypoint, if
 // it does. Any other override is taken for a wrapper around the image's own.
 func (s containerSpec) program() string {
-	command := slices.Concat(s.entrypoint, s.cmd)
-	if len(command) > 0 && isEnvoyProgram(command[0]) {
-		return command[0]
+	for _, command := range [][]string{s.entrypoint, s.cmd} {
+		if len(command) > 0 && isEnvoyProgram(command[0]) {
+			return command[0]
+		}
 	}
 	return ""
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"connectguard/internal/config"
@@ -31,7 +33,7 @@ type probeResult struct {
 func (d *EngineDoor) probe(ctx context.Context, image docker.Image, program string) (envoy.Version, string, error) {
 	entrypoint := image.Entrypoint
 	switch {
-	case program != "":
+	case program != "" && slices.Index(entrypoint, program) != 0:
 		entrypoint = []string{program}
 	case len(entrypoint) > 0:
 	case len(image.Cmd) > 0 && isEnvoyProgram(image.Cmd[0]):
@@ -40,7 +42,7 @@ func (d *EngineDoor) probe(ctx context.Context, image docker.Image, program stri
 		entrypoint = []string{"envoy"}
 	}
 
-	key := image.ID + " " + program
+	key := image.ID + " " + strings.Join(entrypoint, " ")
 	result, err := shared(ctx, d.guard.log, &d.probes, key, func(ctx context.Context) (probeResult, error) {
 		if known, found := d.guard.probes.Get(key); found && (known.Until.IsZero() || time.Now().Before(known.Until)) {
 			return known, nil

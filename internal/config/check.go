@@ -7,7 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"text/template/parse"
+	"text/template"
+
+	sockaddr "github.com/hashicorp/go-sockaddr/template"
 
 	"connectguard/hook/rules"
 )
@@ -54,9 +56,9 @@ func checkEndpoint(key string, value Endpoint, schemes ...string) error {
 func checkAdvertise(value string) error {
 	const allowed = "must be a routable IP address or a go-sockaddr template"
 	if strings.Contains(value, "{{") {
-		tree := parse.New("advertise")
-		tree.Mode = parse.SkipFuncCheck
-		if _, err := tree.Parse(value, "", "", map[string]*parse.Tree{}); err != nil {
+		_, err := template.New("advertise").
+			Funcs(sockaddr.SourceFuncs).Funcs(sockaddr.SortFuncs).Funcs(sockaddr.FilterFuncs).Funcs(sockaddr.HelperFuncs).Parse(value)
+		if err != nil {
 			return &Error{"advertise", value, fmt.Sprintf("%s (%v)", allowed, err)}
 		}
 		return nil

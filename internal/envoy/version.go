@@ -22,7 +22,7 @@ const AnyPatch = -1
 var (
 	plainVersion = regexp.MustCompile(`^v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}|x))?(?:[-+][\w.+-]*)?$`)
 	// A build string is <revision>/<version>/<status>/<build type>/<TLS library>.
-	buildString = regexp.MustCompile(`\w/(\d{1,4}\.\d{1,4}\.\d{1,4}[\w.+-]*)/\w+/\w`)
+	buildString = regexp.MustCompile(`(?:^|\s)[\w-]+/(\d{1,4}\.\d{1,4}\.\d{1,4}[\w.+-]*)/[^/\s]+/\w`)
 )
 
 // Parse reads a version such as 1.35.3, v1.35.3, 1.35 or 1.36.0-dev.

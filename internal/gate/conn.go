@@ -1,6 +1,7 @@
 package gate
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -126,14 +127,14 @@ func (c *conn) pass(ctx context.Context, request *http.Request, read []byte) err
 	defer buffers.Put(scratch)
 	for {
 		_, readErr := request.Body.Read(scratch[:])
+		if readErr != nil && !errors.Is(readErr, io.EOF) {
+			return c.copyRest(c.requests.rest())
+		}
 		if _, err := c.upstream.Write(c.requests.parsed()); err != nil {
 			return err
 		}
-		if errors.Is(readErr, io.EOF) {
-			return nil
-		}
 		if readErr != nil {
-			return readErr
+			return nil
 		}
 	}
 }
@@ -192,7 +193,11 @@ func (c *conn) tunnel(ctx context.Context, method string, read []byte) error {
 	if err := c.send(ctx, method, read); err != nil {
 		return err
 	}
-	_, err := io.Copy(c.upstream, c.caller)
+	return c.copyRest(nil)
+}
+
+func (c *conn) copyRest(read []byte) error {
+	_, err := io.Copy(c.upstream, io.MultiReader(bytes.NewReader(read), c.caller))
 	return errors.Join(err, io.EOF)
 }
 
