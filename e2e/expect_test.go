@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -114,39 +115,32 @@ func wantEnvoy(t *testing.T, job *cluster.Job, want string) {
 	}
 }
 
-// undisturbed returns nil if each job still has its first allocation, none of
-// its tasks was restarted, and its log goes on with no line lost or doubled.
-func undisturbed(t *testing.T, jobs ...*cluster.Job) error {
+// neverRestarted returns nil if the job still has its first allocation, and each
+// task its first run.
+func neverRestarted(t *testing.T, job *cluster.Job) error {
 	t.Helper()
-	before := make([]int, len(jobs))
-	for i, job := range jobs {
-		before[i], _ = cluster.CountLines(job.Logs(t, cluster.AppTask, "stdout"))
+	allocs, err := job.Allocs()
+	if err != nil || len(allocs) != 1 {
+		return fmt.Errorf("job %s has %d allocations (%w)", job.ID, len(allocs), err)
 	}
-	for i, job := range jobs {
-		if err := linesFollow(t, job, before[i]+2); err != nil {
-			return err
-		}
-		allocs, err := job.Allocs()
-		if err != nil || len(allocs) != 1 {
-			return fmt.Errorf("job %s has %d allocations (%w)", job.ID, len(allocs), err)
-		}
-		for name, task := range allocs[0].TaskStates {
-			if task.State != "running" || task.Restarts > 0 || len(job.Events(t, name, "Task started")) > 1 {
-				return fmt.Errorf("task %s of %s is %s after %d restarts: %q", name, job.ID, task.State, task.Restarts, job.Events(t, name, ""))
-			}
+	for name, task := range allocs[0].TaskStates {
+		if task.State != "running" || task.Restarts > 0 || len(job.Events(t, name, "Task started")) > 1 {
+			return fmt.Errorf("task %s of %s is %s after %d restarts: %q", name, job.ID, task.State, task.Restarts, job.Events(t, name, ""))
 		}
 	}
 	return nil
 }
 
-func linesFollow(t *testing.T, job *cluster.Job, atLeast int) error {
+// logGoesOn returns nil once the app has logged a further second's lines, with none lost or doubled.
+func logGoesOn(t *testing.T, job *cluster.Job) error {
 	t.Helper()
+	before, _ := cluster.CountLines(job.Logs(t, cluster.AppTask, "stdout"))
 	return cluster.Within(logPatience, func() error {
 		lines, err := cluster.CountLines(job.Logs(t, cluster.AppTask, "stdout"))
 		if err != nil {
 			return cluster.GiveUp(fmt.Errorf("the log of %s: %w", job.ID, err))
 		}
-		if lines < atLeast {
+		if lines < before+5 {
 			return fmt.Errorf("the log of %s has stopped at line %d", job.ID, lines)
 		}
 		return nil
@@ -155,8 +149,10 @@ func linesFollow(t *testing.T, job *cluster.Job, atLeast int) error {
 
 func wantUndisturbed(t *testing.T, jobs ...*cluster.Job) {
 	t.Helper()
-	if err := undisturbed(t, jobs...); err != nil {
-		t.Fatal(err)
+	for _, job := range jobs {
+		if err := cmp.Or(logGoesOn(t, job), neverRestarted(t, job)); err != nil {
+			t.Fatal(err)
+		}
 	}
 }
 

@@ -27,7 +27,9 @@ func runMainJob(t *testing.T, c *cluster.Cluster) (api, web *cluster.Job) {
 
 	newest := c.Host2.Consul.EnvoyVersions(t)[0]
 	wantEnvoy(t, api, newest)
-	wantLookup(t, c.Host1, "api.connect.consul", cluster.IP2)
+	if c.Secrets == nil { // DNS has no token
+		wantLookup(t, c.Host1, "api.connect.consul", cluster.IP2)
+	}
 	events := wantEvents(t, api, cluster.SidecarTask("api"), "loopback-address", "envoy-too-old")
 	wantText(t, events[0], `sidecar of "api" advertises 127.0.0.1:`, "Rewritten to "+cluster.IP2+". Fix: ")
 	wantText(t, events[1], "Envoy 1.11.2", "Rewritten to envoyproxy/envoy:v"+newest+". Fix: ")

@@ -22,6 +22,9 @@ const (
 	PodmanSocket = "/run/podman/podman.sock"
 )
 
+// envRealImages names a `docker save` archive to load in place of DefaultImages.
+const envRealImages = "CONNECTGUARD_ENVOY_IMAGES"
+
 // An Engine is the Docker-compatible API of dockerd or Podman.
 type Engine struct {
 	// API talks to the engine itself, past any gate or proxy.
@@ -93,7 +96,16 @@ func (d *Docker) start() error {
 	}
 	d.loaded = true
 	images := d.options.Images
-	if images == nil {
+	if archive := os.Getenv(envRealImages); images == nil && archive != "" {
+		file, err := os.Open(archive)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		if err := d.loadArchive(file); err != nil {
+			return err
+		}
+	} else if images == nil {
 		images = DefaultImages
 	}
 	return d.load(append([]Image{{Name: BusyboxImage}}, images...))
@@ -120,13 +132,17 @@ func (e Engine) Tag(t T, source, target string) {
 }
 
 func (e Engine) load(images []Image) error {
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
-	defer cancel()
 	var archive bytes.Buffer
 	if err := writeArchive(&archive, images); err != nil {
 		return err
 	}
-	progress, err := e.API.ImageLoad(ctx, &archive, docker.ImageLoadWithQuiet(true))
+	return e.loadArchive(&archive)
+}
+
+func (e Engine) loadArchive(archive io.Reader) error {
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	progress, err := e.API.ImageLoad(ctx, archive, docker.ImageLoadWithQuiet(true))
 	if err != nil {
 		return fmt.Errorf("loading images: %w", err)
 	}

@@ -3,7 +3,10 @@ package cluster
 import (
 	"encoding/json"
 	"fmt"
+	"net/http"
+	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"connectguard/hook"
@@ -122,4 +125,50 @@ func (c *Consul) EnvoyVersions(t T) []string {
 	_, err := c.Client(t, ConsulAddress).Raw().Query("/v1/agent/self", &self, nil)
 	must(t, err)
 	return self.XDS.SupportedProxies.Envoy
+}
+
+// MetricsAddress is the value for metrics_listen at which Metrics looks.
+const MetricsAddress = "127.0.0.1:9464"
+
+// Metrics returns the host's samples, by their name and labels as they are written.
+func (h *Host) Metrics() (map[string]float64, error) {
+	transport := h.Transport()
+	defer transport.CloseIdleConnections()
+	status, page, err := Send(&http.Client{Transport: transport}, http.MethodGet, "http://"+MetricsAddress+"/metrics", nil)
+	if err != nil || status != http.StatusOK {
+		return nil, fmt.Errorf("the metrics give %d: %w", status, err)
+	}
+	samples := map[string]float64{}
+	for line := range strings.Lines(page) {
+		if name, value, _ := strings.Cut(strings.TrimSpace(line), " "); name != "#" {
+			if samples[name], err = strconv.ParseFloat(value, 64); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return samples, nil
+}
+
+// WaitMetrics waits until the samples have these values.
+func (h *Host) WaitMetrics(t T, want map[string]float64) {
+	t.Helper()
+	Eventually(t, Patience, "the metrics", func() error {
+		samples, err := h.Metrics()
+		for name, value := range want {
+			if got, found := samples[name]; err == nil && (!found || got != value) {
+				return fmt.Errorf("%s is %v (present: %t), want %v", name, got, found, value)
+			}
+		}
+		return err
+	})
+}
+
+// OtherRelease returns a copy of Binary with other bytes, to upgrade to.
+func (h *Host) OtherRelease(t T) string {
+	t.Helper()
+	program, err := os.ReadFile(Binary(t))
+	must(t, err)
+	path := filepath.Join(h.Dir, "other-release")
+	must(t, writeFile(path, string(program)+"another release", 0o755))
+	return path
 }

@@ -219,3 +219,16 @@ func (h *Host) serve(network, address string, handler http.Handler, serverTLS *t
 	go func() { _ = server.Serve(listener) }()
 	return server, nil
 }
+
+// StartProxy puts a Proxy before a plain HTTP server on the host. Both addresses
+// are host:port, or both are paths of Unix sockets.
+func (h *Host) StartProxy(t T, listen, target string) *Proxy {
+	t.Helper()
+	network, proxy := "tcp", newProxy(&url.URL{Scheme: "http", Host: target}, h.Transport())
+	if strings.HasPrefix(listen, "/") {
+		network, proxy = "unix", newProxy(&url.URL{Scheme: "http", Host: "socket"}, h.UnixTransport(target))
+	}
+	_, err := h.serve(network, listen, proxy, nil)
+	must(t, err)
+	return proxy
+}
