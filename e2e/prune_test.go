@@ -204,10 +204,14 @@ func TestPruneWithConsulAlone(t *testing.T) {
 			t.Fatalf("only host2's entry should be gone, and not its node: %+v, %v", node, err)
 		}
 
-		op.json(t, "prune", "-restore", r.Backup, "-apply").must(t, exits(0), outcomes(map[string]string{"host2/api": "restored"}))
-		entries, _, err := c.Host1.Consul.API.Health().Service("api", "v2", false, nil)
-		if len(entries) != 1 || entries[0].Checks.AggregatedStatus() != consul.HealthCritical {
-			t.Errorf("want it back, and still critical: %+v, %v", entries, err)
+		for _, when := range []string{"with its node", "after its node was reaped"} {
+			op.json(t, "prune", "-restore", r.Backup, "-apply").must(t, exits(0), outcomes(map[string]string{"host2/api": "restored"}))
+			entries, _, err := c.Host1.Consul.API.Health().Service("api", "v2", false, nil)
+			if len(entries) != 1 || entries[0].Checks.AggregatedStatus() != consul.HealthCritical {
+				t.Errorf("%s: want it back, and still critical: %+v, %v", when, entries, err)
+			}
+			_, err = c.Host1.Consul.API.Catalog().Deregister(&consul.CatalogDeregistration{Node: "host2"}, nil)
+			mustDo(t, err)
 		}
 	})
 }

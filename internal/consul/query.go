@@ -15,10 +15,16 @@ func Query(ctx context.Context, client *api.Client, path string, options api.Que
 	return meta, nil
 }
 
+// Failed words the error of a call that was made some other way. It passes nil on.
+func Failed(path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &callError{path, err}
+}
+
 // Put makes one write, for the operator's commands: the guard on a node makes none.
 func Put(ctx context.Context, client *api.Client, path string, options api.WriteOptions, in, out any) error {
-	if _, err := client.Raw().Write(path, in, out, options.WithContext(ctx)); err != nil {
-		return &callError{path, err}
-	}
-	return nil
+	_, err := client.Raw().Write(path, in, out, options.WithContext(ctx))
+	return Failed(path, err)
 }

@@ -62,10 +62,20 @@ func Run(ctx context.Context, cluster survey.Cluster, options Options) (report.R
 	}
 	d.tidy()
 
-	if d.CatalogErr != nil && d.Self.Err != nil && d.NodesErr != nil && d.AllocsErr != nil && options.Host == nil {
-		return d.report, Unchecked{fmt.Errorf("nothing could be checked: %w. And %w", d.CatalogErr, d.AllocsErr)}
+	return d.report, d.unchecked()
+}
+
+// unchecked returns an Unchecked if there was nothing to judge by. Without
+// Consul, Nomad is of use only with a target or with guards on its nodes.
+func (d *doctor) unchecked() error {
+	guarded := slices.ContainsFunc(d.ReadyNodes(), func(node *survey.Node) bool { return node.Guard.Running })
+	switch {
+	case d.CatalogErr == nil, d.Self.Err == nil, d.options.Host != nil, guarded, d.options.Target != nil && d.AllocsErr == nil:
+		return nil
+	case d.AllocsErr != nil:
+		return Unchecked{fmt.Errorf("nothing could be checked: %w. Also, %w", d.CatalogErr, d.AllocsErr)}
 	}
-	return d.report, nil
+	return Unchecked{fmt.Errorf("nothing could be checked: %w", d.CatalogErr)}
 }
 
 func (d *doctor) add(node string, finding rules.Finding) {

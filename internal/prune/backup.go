@@ -77,13 +77,17 @@ func capture(ctx context.Context, s *survey.Survey, going []*candidate) (map[*ca
 		}
 		if !read[c.Service] {
 			read[c.Service] = true
-			var instances []savedEntry // Consul's keys are the same but for their case
+			var instances []struct {
+				Node, Service json.RawMessage
+				Checks        []json.RawMessage
+			}
 			if _, err := s.Consul.Get(ctx, "/v1/health/service/"+c.Service, api.QueryOptions{}, &instances); err != nil {
 				return nil, err
 			}
 			for _, instance := range instances {
-				if id, err := instance.identity(); err == nil {
-					current[id.EntryRef] = version{instance, id.modifyIndex}
+				entry := savedEntry{Node: instance.Node, Service: instance.Service, Checks: instance.Checks}
+				if id, err := entry.identity(); err == nil {
+					current[id.EntryRef] = version{entry, id.modifyIndex}
 				}
 			}
 		}
@@ -127,8 +131,11 @@ func readBackup(path string) (backup, error) {
 	case header.Version != backupVersion:
 		return backup{}, fmt.Errorf("%s has version %d, and this connectguard reads version %d; use the release that wrote it", path, header.Version, backupVersion)
 	}
-	if err := json.Unmarshal(content, &stored); err != nil || stored.Datacenter == "" {
-		return backup{}, fmt.Errorf("%s is not a backup of prune: it needs a datacenter and a list of entries", path)
+	if err := json.Unmarshal(content, &stored); err != nil {
+		return backup{}, fmt.Errorf("%s is not as prune wrote it: %w", path, err)
+	}
+	if stored.Datacenter == "" {
+		return backup{}, fmt.Errorf("%s is not as prune wrote it: it has no datacenter", path)
 	}
 	for i, entry := range stored.Entries {
 		if _, err := entry.identity(); err != nil {

@@ -99,10 +99,12 @@ func (r *refresher) groupSettled(ctx context.Context, t *target) error {
 	if err != nil {
 		return err
 	}
-	newest := map[string]*survey.Alloc{} // of each place in the group
+	job, _ := r.Group(t.Alloc)
+	counted := job.Type == api.JobTypeService || job.Type == api.JobTypeBatch // the others have one on each node
+	newest := map[string]*survey.Alloc{}                                      // of each place in the group
 	for _, alloc := range allocs {
 		place := alloc.Name
-		if job, _ := r.Group(t.Alloc); job.Type != api.JobTypeService && job.Type != api.JobTypeBatch {
+		if !counted {
 			place = alloc.NodeID
 		}
 		if alloc.TaskGroup == t.Alloc.TaskGroup && alloc.NextAllocation == "" && (newest[place] == nil || newest[place].CreateTime < alloc.CreateTime) {
@@ -110,7 +112,7 @@ func (r *refresher) groupSettled(ctx context.Context, t *target) error {
 		}
 	}
 	for _, alloc := range newest {
-		if !alloc.Wanted() && alloc.DesiredTransition.Migrate {
+		if counted && !alloc.Wanted() && alloc.DesiredTransition.Migrate {
 			return fmt.Errorf("allocation %.8s was stopped and has no replacement", alloc.ID)
 		}
 		if !alloc.Wanted() || alloc.ClientStatus == api.AllocClientStatusComplete || alloc.ClientStatus == api.AllocClientStatusLost {
@@ -120,10 +122,7 @@ func (r *refresher) groupSettled(ctx context.Context, t *target) error {
 			return err
 		}
 		for _, proxy := range r.ProxiesOf(alloc) {
-			if r.stillOld(proxy) { // it may well be unhealthy, for the very reason that we are here
-				continue
-			}
-			if err := cmp.Or(running(proxy), r.healthy(ctx, proxy, true)); err != nil {
+			if err := r.proxySettled(ctx, proxy); err != nil {
 				return fmt.Errorf("in allocation %.8s, %w", alloc.ID, err)
 			}
 		}
@@ -131,12 +130,18 @@ func (r *refresher) groupSettled(ctx context.Context, t *target) error {
 	return nil
 }
 
-// stillOld reports whether this very run of a proxy was found too old, or was not looked at.
-func (r *refresher) stillOld(proxy *survey.Proxy) bool {
-	if !r.options.Filter.Matches(proxy.Alloc) {
-		return proxy.State().Running() && time.Since(proxy.State().StartedAt) > r.options.Timeout
+func (r *refresher) proxySettled(ctx context.Context, proxy *survey.Proxy) error {
+	// One that is too old may well be unhealthy, for the very reason that we are here.
+	if slices.ContainsFunc(r.targets, func(t *target) bool { return sameRun(t.Proxy, proxy) }) {
+		return nil
 	}
-	return slices.ContainsFunc(r.targets, func(t *target) bool { return sameRun(t.Proxy, proxy) })
+	if err := running(proxy); err != nil {
+		return err
+	}
+	if time.Since(proxy.State().StartedAt) < r.options.MinHealthy { // its checks may still show the last run
+		return fmt.Errorf("task %s has only just started", proxy.Task.Name)
+	}
+	return r.healthy(ctx, proxy, true)
 }
 
 func sameRun(a, b *survey.Proxy) bool {
@@ -154,7 +159,7 @@ func (r *refresher) replan(ctx context.Context, t *target) error {
 		now.Alloc = allocs[i]
 	}
 	if now.Alloc == t.Alloc || !sameRun(t.Proxy, &now) {
-		t.item.Outcome, t.item.Detail = Gone, "it was stopped or restarted meanwhile"
+		t.item.Outcome, t.item.Detail = Gone, "it was stopped or restarted meanwhile; another run judges what took its place"
 		return nil
 	}
 	if now.Node, err = r.ReadNode(ctx, t.Alloc.NodeID); err != nil {

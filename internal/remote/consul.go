@@ -38,6 +38,8 @@ type Consul struct {
 	token     string
 	withheld  bool
 	transport *http.Transport
+	client    *http.Client
+	origin    string // what comes before /v1 in a URL
 }
 
 // NewConsul returns the agent that the settings and the environment name. It does not connect.
@@ -90,13 +92,15 @@ func checkURL(address string) error {
 func (c *Consul) connect() (err error) {
 	settings := c.base
 	settings.Address, settings.Scheme, settings.TokenFile = string(c.Address), "http", ""
+	c.origin = strings.TrimSuffix(string(c.Address), "/")
 	if c.Address.Network() == "unix" {
-		settings.Address, c.transport.Proxy = "localhost", nil
+		settings.Address, c.origin, c.transport.Proxy = "localhost", "http://localhost", nil
 		c.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", c.Address.Addr())
 		}
 	}
-	settings.HttpClient = &http.Client{Transport: tokenTransport{c.token, c.transport}, CheckRedirect: keepRedirect}
+	c.client = &http.Client{Transport: tokenTransport{c.token, c.transport}, CheckRedirect: keepRedirect}
+	settings.HttpClient = c.client
 	c.API, err = api.NewClient(&settings)
 	return err
 }
@@ -150,13 +154,36 @@ func (c *Consul) Close() { c.transport.CloseIdleConnections() }
 // HasToken reports whether calls carry a token.
 func (c *Consul) HasToken() bool { return c.token != "" }
 
-// Get decodes one read into out.
-func (c *Consul) Get(ctx context.Context, path string, options api.QueryOptions, out any) (meta *api.QueryMeta, err error) {
+// Get decodes one read into out, whose names must have the case of Consul's. Of
+// the options it takes AllowStale, Namespace and Partition. It reports whether
+// Consul says that ACLs cut the answer.
+func (c *Consul) Get(ctx context.Context, path string, options api.QueryOptions, out any) (cut bool, err error) {
+	query := url.Values{}
+	for name, value := range map[string]string{"ns": cmp.Or(options.Namespace, c.base.Namespace), "partition": cmp.Or(options.Partition, c.base.Partition)} {
+		if value != "" {
+			query.Set(name, value)
+		}
+	}
+	if options.AllowStale {
+		query.Set("stale", "")
+	}
+	target := c.origin + (&url.URL{Path: path, RawQuery: query.Encode()}).String()
 	err = withRetries(ctx, func(ctx context.Context) error {
-		meta, err = consul.Query(ctx, c.API, path, options, out)
-		return c.Explain(err)
+		request, err := http.NewRequestWithContext(ctx, http.MethodGet, target, nil)
+		if err != nil {
+			return err
+		}
+		if login := c.base.HttpAuth; login != nil {
+			request.SetBasicAuth(login.Username, login.Password)
+		}
+		header, err := read(c.client.Do, request, out)
+		if refused, ok := errors.AsType[refusal](err); ok {
+			err = api.StatusError{Code: refused.status, Body: refused.body}
+		}
+		cut = header.Get("X-Consul-Results-Filtered-By-ACLs") == "true"
+		return c.Explain(consul.Failed(path, err))
 	})
-	return meta, err
+	return cut, err
 }
 
 // Put makes one write, and never repeats it.

@@ -34,7 +34,8 @@ type NomadSettings struct {
 
 // Nomad is a Nomad region's API.
 type Nomad struct {
-	api *api.Client
+	api    *api.Client
+	config api.Config
 }
 
 // The library tries a task's node directly before it lets the agent forward. No
@@ -63,21 +64,42 @@ func NewNomad(settings NomadSettings) (_ *Nomad, err error) {
 			return nil, fmt.Errorf("load the TLS files for Nomad: %w; check NOMAD_CACERT, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY", err)
 		}
 	}
+	written := *base // NewClient changes it
 	client, err := api.NewClient(base)
 	if err != nil {
 		return nil, fmt.Errorf("make a Nomad client: %w", err)
 	}
-	return &Nomad{client}, nil
+	return &Nomad{client, written}, nil
 }
 
-// Get decodes one read into out. Escape the path's segments. A denial is
-// explained with needs, the capability that the call takes.
-func (n *Nomad) Get(ctx context.Context, path, needs string, options api.QueryOptions, out any) (meta *api.QueryMeta, err error) {
+// Get decodes one read into out, whose names must have the case of Nomad's, and
+// returns the token of the next page, if any. Escape the path's segments. A
+// denial is explained with needs, the capability that the call takes.
+func (n *Nomad) Get(ctx context.Context, path, needs string, query url.Values, out any) (next string, err error) {
+	origin := strings.TrimSuffix(n.config.Address, "/")
+	if strings.HasPrefix(origin, "unix://") {
+		origin = "http://localhost"
+	}
+	target := origin + path + "?" + query.Encode()
+	if n.config.Region != "" {
+		target += "&region=" + url.QueryEscape(n.config.Region)
+	}
 	err = withRetries(ctx, func(ctx context.Context) error {
-		meta, err = n.api.Raw().Query(path, out, options.WithContext(ctx))
+		request, err := http.NewRequestWithContext(ctx, http.MethodGet, target, nil)
+		if err != nil {
+			return err
+		}
+		if n.config.SecretID != "" {
+			request.Header.Set("X-Nomad-Token", n.config.SecretID)
+		}
+		if login := n.config.HttpAuth; login != nil {
+			request.SetBasicAuth(login.Username, login.Password)
+		}
+		header, err := read(n.api.Raw().Do, request, out)
+		next = header.Get("X-Nomad-NextToken")
 		return explainNomad(err, path, needs)
 	})
-	return meta, err
+	return next, err
 }
 
 // TaskRef names one task of an allocation.
@@ -161,12 +183,15 @@ func explainNomad(err error, call, needs string) error {
 		return nil
 	}
 	explained := &Error{cause: err, what: fmt.Sprintf("%s failed in Nomad: %s", call, text.Clip(err.Error(), 200))}
-	answer, answered := errors.AsType[api.UnexpectedResponseError](err)
+	answer, answered := errors.AsType[refusal](err)
+	if unexpected, ok := errors.AsType[api.UnexpectedResponseError](err); ok {
+		answer, answered = refusal{unexpected.StatusCode(), unexpected.Body()}, true
+	}
 	failed, unanswered := errors.AsType[*url.Error](err)
 	switch {
 	case answered:
-		explained.Status = answer.StatusCode()
-		explained.what = fmt.Sprintf("Nomad answered %s with %d (%s)", call, explained.Status, text.Clip(answer.Body(), 200))
+		explained.Status = answer.status
+		explained.what = fmt.Sprintf("Nomad answered %s with %d (%s)", call, explained.Status, text.Clip(answer.body, 200))
 	case errors.Is(err, context.DeadlineExceeded):
 		explained.what = fmt.Sprintf("Nomad did not answer %s in time", call)
 	case unanswered:
@@ -178,7 +203,7 @@ func explainNomad(err error, call, needs string) error {
 		explained.Status, explained.try = http.StatusForbidden, "set NOMAD_TOKEN to a valid token with "+needs
 	case tlsTrouble(explained.what):
 		explained.try = "check the scheme in NOMAD_ADDR, and NOMAD_CACERT, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
-	case unanswered:
+	case unanswered, errors.Is(err, errNotJSON):
 		explained.try = "check that NOMAD_ADDR or -address names a running Nomad agent"
 	}
 	return explained

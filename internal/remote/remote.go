@@ -72,10 +72,10 @@ func newTransport(settings *tls.Config) *http.Transport {
 func keepRedirect(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
 
 // withRetries repeats a read that an overloaded agent turned away.
-func withRetries(ctx context.Context, read func(context.Context) error) error {
+func withRetries(ctx context.Context, try func(context.Context) error) error {
 	for attempt := 1; ; attempt++ {
 		call, cancel := context.WithTimeout(ctx, callTimeout)
-		err := read(call)
+		err := try(call)
 		cancel()
 		busy := Status(err) == http.StatusTooManyRequests || (err != nil && strings.Contains(err.Error(), "connection reset"))
 		if !busy || attempt == attempts || Pause(ctx, time.Duration(attempt)*retryPause) != nil {

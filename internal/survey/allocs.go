@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/url"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -74,15 +75,13 @@ func (a *Alloc) runs() bool {
 
 func (s *Survey) readAllocs(ctx context.Context) error {
 	allocs := map[string]*Alloc{}
-	options := s.query(api.AllNamespacesNamespace)
-	options.PerPage = allocsPerPage
-	if !s.options.Jobs {
-		options.Params = map[string]string{"task_states": "false"}
-	}
+	query := s.query(api.AllNamespacesNamespace)
+	query.Set("per_page", strconv.Itoa(allocsPerPage))
+	query.Set("task_states", strconv.FormatBool(s.options.Jobs))
 	for {
 		s.Progress("reading Nomad's allocations: %d", len(allocs))
 		var page []Alloc
-		meta, err := s.Nomad.Get(ctx, "/v1/allocations", "read-job", options, &page)
+		next, err := s.Nomad.Get(ctx, "/v1/allocations", "read-job", query, &page)
 		if err != nil {
 			return err
 		}
@@ -92,14 +91,14 @@ func (s *Survey) readAllocs(ctx context.Context) error {
 			}
 			allocs[alloc.ID] = &alloc
 		}
-		switch meta.NextToken {
+		switch next {
 		case "":
 			s.Allocs = allocs
 			return nil
-		case options.NextToken:
+		case query.Get("next_token"):
 			return errors.New("the list of allocations from Nomad does not end")
 		}
-		options.NextToken = meta.NextToken
+		query.Set("next_token", next)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 
@@ -133,14 +134,14 @@ func (i *instance) entry() *Entry {
 // says that ACLs hid some.
 func (s *Survey) ReadService(ctx context.Context, name string) (entries []*Entry, cut bool, err error) {
 	var instances []instance
-	meta, err := s.Consul.Get(ctx, "/v1/health/service/"+name, api.QueryOptions{AllowStale: s.options.Stale}, &instances)
+	cut, err = s.Consul.Get(ctx, "/v1/health/service/"+name, api.QueryOptions{AllowStale: s.options.Stale}, &instances)
 	if err != nil {
 		return nil, false, err
 	}
 	for i := range instances {
 		entries = append(entries, instances[i].entry())
 	}
-	return entries, meta.ResultsFilteredByACLs, nil
+	return entries, cut, nil
 }
 
 func (s *Survey) readCatalog(ctx context.Context) error {
@@ -148,18 +149,23 @@ func (s *Survey) readCatalog(ctx context.Context) error {
 		return s.Self.Err // no need to wait for a silent agent twice
 	}
 	var services map[string][]string
-	meta, err := s.Consul.Get(ctx, "/v1/catalog/services", api.QueryOptions{AllowStale: s.options.Stale}, &services)
+	listCut, err := s.Consul.Get(ctx, "/v1/catalog/services", api.QueryOptions{AllowStale: s.options.Stale}, &services)
 	if err != nil {
 		return err
 	}
 	var cut atomic.Bool
-	cut.Store(meta.ResultsFilteredByACLs)
+	cut.Store(listCut)
 	entries := map[remote.EntryRef]*Entry{}
+	var unreadable []string
 	err = each(ctx, s, "Consul's services", slices.Collect(maps.Keys(services)), func(ctx context.Context, name string) error {
 		instances, hidden, err := s.ReadService(ctx, name)
 		cut.CompareAndSwap(false, hidden)
 		s.mu.Lock()
 		defer s.mu.Unlock()
+		if status := remote.Status(err); status/100 == 3 || status == http.StatusBadRequest { // a name such as "a//b"
+			unreadable = append(unreadable, strconv.Quote(name))
+			return nil
+		}
 		for _, entry := range instances {
 			entries[entry.EntryRef] = entry
 		}
@@ -181,7 +187,10 @@ func (s *Survey) readCatalog(ctx context.Context) error {
 			s.byAlloc[entry.AllocID] = append(s.byAlloc[entry.AllocID], entry)
 		}
 	}
-	s.Hidden = s.hidden(ctx, cut.Load())
+	if s.Hidden = s.hidden(ctx, cut.Load()); s.Hidden == "" && len(unreadable) > 0 {
+		slices.Sort(unreadable)
+		s.Hidden = "Consul's API cannot be asked about the services named " + rules.Enumerate(unreadable)
+	}
 	return nil
 }
 

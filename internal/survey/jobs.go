@@ -35,7 +35,11 @@ type Group struct {
 type Task struct {
 	Name, Driver, Kind string
 	// The drivers' own keys may have any type.
-	Config struct{ Image, Command, Version any }
+	Config struct {
+		Image   any `json:"image"`
+		Command any `json:"command"`
+		Version any `json:"version"`
+	}
 }
 
 type constraint struct{ LTarget, RTarget, Operand string }

@@ -107,8 +107,15 @@ func (s *Survey) ReadNode(ctx context.Context, id string) (*Node, error) {
 	return record.node(), nil
 }
 
-func (s *Survey) query(namespace string) api.QueryOptions {
-	return api.QueryOptions{Namespace: namespace, AllowStale: s.options.Stale}
+func (s *Survey) query(namespace string) url.Values {
+	query := url.Values{}
+	if namespace != "" {
+		query.Set("namespace", namespace)
+	}
+	if s.options.Stale {
+		query.Set("stale", "")
+	}
+	return query
 }
 
 func (s *Survey) readNodes(ctx context.Context) error {

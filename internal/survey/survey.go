@@ -46,7 +46,7 @@ type Survey struct {
 	// Entries are sorted by node and id.
 	Entries    []*Entry
 	CatalogErr error
-	// Hidden says how ACLs cut the catalog, or may have. It is empty if they did not.
+	// Hidden says why Entries may not be the whole catalog. It is empty if it is.
 	Hidden string
 
 	// Nodes are the Nomad clients that are not down, by id.
@@ -76,8 +76,8 @@ func Take(ctx context.Context, cluster Cluster, options Options) (*Survey, error
 		s.readGossip(ctx)
 		s.CatalogErr = s.readCatalog(ctx)
 	})
+	group.Go(func() { s.NodesErr = s.readNodes(ctx) })
 	group.Go(func() {
-		s.NodesErr = s.readNodes(ctx)
 		s.AllocsErr = s.readAllocs(ctx)
 		if options.Jobs && s.AllocsErr == nil {
 			s.JobsErr = s.readJobs(ctx)
