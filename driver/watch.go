@@ -88,13 +88,13 @@ func (w *watch) pass(ctx context.Context, count int) {
 	}
 
 	w.checkGates()
-	w.checkAgent(ctx)
+	syncErr := w.checkAgent(ctx, unchecked == nil)
 	running := w.runningTasks(ctx, count%sweepPasses == 1)
 	// Nomad drops the events of an allocation that it has yet to restore.
 	if unchecked == nil && w.events.heardFor() > watchInterval/2 {
 		unchecked = w.review(ctx, agent, running)
 	}
-	if unchecked == nil {
+	if unchecked = cmp.Or(unchecked, syncErr); unchecked == nil {
 		w.health.observe(rules.CouldNotCheck.ID, nil)
 	} else {
 		w.health.observe(rules.CouldNotCheck.ID, new(hook.UncheckedNode(unchecked)))
@@ -107,17 +107,18 @@ func (w *watch) pass(ctx context.Context, count int) {
 	}
 }
 
-func (w *watch) checkAgent(ctx context.Context) {
+// checkAgent returns why consul-rpc has no verdict, if so. The other rules lack one
+// on some healthy nodes for good, such as those that do not register with Consul.
+func (w *watch) checkAgent(ctx context.Context, agentAnswers bool) error {
 	result := w.checker.Check(ctx)
 	for _, id := range agentcheck.Rules() {
 		if i := slices.IndexFunc(result.Findings, func(f rules.Finding) bool { return f.Rule == id }); i >= 0 {
 			w.health.observe(id, &result.Findings[i])
-		} else if cause := result.Unchecked[id]; cause == nil {
+		} else if agentAnswers { // while it does not, what stood stands
 			w.health.observe(id, nil)
-		} else {
-			w.log.Trace("no verdict", "rule", string(id), "cause", cause)
 		}
 	}
+	return result.Unchecked[rules.ConsulRPC.ID]
 }
 
 func (w *watch) checkGates() {

@@ -92,6 +92,10 @@ var faults = []fault{
 		c.host.Nomad.Start(t)
 	}},
 	{name: "Nomad crashed", quick: true, inject: func(t *testing.T, c *chaos) {
+		// Nomad saves an allocation's network once a minute and when it stops. With or
+		// without connectguard, a crash before that fails the allocation.
+		c.host.Nomad.Restart(t)
+		wantUndisturbed(t, c.api)
 		c.host.Nomad.Kill(t)
 		if c.guarded { // the orphaned plugin still keeps the daemon
 			c.replace(t, c.host.Daemon, syscall.SIGKILL)

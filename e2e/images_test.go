@@ -137,7 +137,6 @@ func TestImages(t *testing.T) {
 		path := strings.TrimSpace(host.Output(t, "sh", "-c", "echo $PATH"))
 		host.Nomad.Config.Env = append(host.Nomad.Config.Env, "PATH=/opt/helpers:"+path)
 		host.Nomad.Config.Meta = map[string]string{"connect.sidecar_image": cluster.OldEnvoyImage}
-		host.Nomad.Config.Guard.HCL = `on_error = "warn"` + "\n" + `exempt { job = "none" }` // a new daemon, with the new PATH
 		host.Nomad.Restart(t)
 		rewritten(mirror+"helped/envoy:v1.18.2", mirror+"helped/envoy:v1.35.3").check(t, c, "helped")
 	})

@@ -51,7 +51,14 @@ func TestSecureCluster(t *testing.T) {
 		host.Nomad.WaitAttribute(t, "mesh_ready", "true")
 	})
 
-	t.Run("a template's blocking query", func(t *testing.T) { testTemplate(t, c, host) })
+	t.Run("a template's blocking query", func(t *testing.T) {
+		// A template gets a token only from a JWT auth method, which old Consul lacks.
+		anonymous := &consul.ACLToken{AccessorID: "00000000-0000-0000-0000-000000000002", Policies: c.ConsulToken(t, `key "colour" { policy = "read" }`).Policies}
+		if _, _, err := host.Consul.API.ACL().TokenUpdate(anonymous, nil); err != nil {
+			t.Fatal(err)
+		}
+		testTemplate(t, c, host)
+	})
 
 	t.Run("the gate is no easier than Consul", func(t *testing.T) {
 		send(t, &http.Client{Transport: host.Transport()}, http.MethodGet, gateURL+"/v1/agent/self", nil, http.StatusForbidden)

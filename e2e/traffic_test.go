@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"bytes"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,6 +13,7 @@ import (
 
 	consul "github.com/hashicorp/consul/api"
 	nomad "github.com/hashicorp/nomad/api"
+	docker "github.com/moby/moby/client"
 
 	"connectguard/e2e/internal/cluster"
 )
@@ -74,13 +76,24 @@ func TestOtherTrafficIsUntouched(t *testing.T) {
 	})
 
 	t.Run("stats", func(t *testing.T) {
-		cluster.Eventually(t, cluster.Patience, "memory use", func() error {
+		cluster.Eventually(t, logPatience, "Nomad to have a sample", func() error {
 			stats, err := host.Nomad.API.Allocations().Stats(&nomad.Allocation{ID: alloc.ID, NodeID: alloc.NodeID}, nil)
-			if err != nil || stats.ResourceUsage.MemoryStats.Usage == 0 {
-				return fmt.Errorf("none yet (%w)", err)
+			if err != nil || stats.Tasks[cluster.AppTask] == nil {
+				return fmt.Errorf("it has %+v (%w)", stats, err)
 			}
 			return nil
 		})
+		stream, err := host.DockerClient(t, cluster.DockerGateSocket).ContainerStats(t.Context(), cluster.AppTask+"-"+alloc.ID, docker.ContainerStatsOptions{Stream: true})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer stream.Body.Close()
+		for samples, i := json.NewDecoder(stream.Body), 0; i < 2; i++ {
+			var sample struct{ Name string }
+			if err := samples.Decode(&sample); err != nil || !strings.HasSuffix(sample.Name, alloc.ID) {
+				t.Fatalf("sample %d of the stream is %+v (%v)", i, sample, err)
+			}
+		}
 	})
 
 	t.Run("a blocking query", func(t *testing.T) {

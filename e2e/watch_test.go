@@ -81,7 +81,7 @@ func TestWatchWithGates(t *testing.T) {
 	host.Nomad.Config.DockerEndpoint = ""
 	host.Nomad.Restart(t)
 	host.Nomad.WaitAttribute(t, "mesh_ready", "true")
-	second := host.AddNomadClient(t, cluster.NomadConfig{ConsulAddress: "localhost:8500", ClientHCL: `options = { "driver.denylist" = "docker" }`})
+	second := host.AddNomadClient(t, cluster.NomadConfig{ConsulAddress: "localhost:8500", DockerEndpoint: "unix:///run/none.sock"})
 	wantNodeFinding(t, host.Nomad, "shared-consul-agent")
 	meanwhile := c.Run(t, cluster.JobSpec{Name: "meanwhile", Node: host.Name, SidecarImage: cluster.OldEnvoyImage})
 	wantEvents(t, meanwhile, cluster.SidecarTask("meanwhile"), "shared-consul-agent", "envoy-too-old")

@@ -66,6 +66,9 @@ func (g *Guard) judge(ctx context.Context, task Task, entries []*api.AgentServic
 		if len(entries) == 0 {
 			entries, addressErr = retried(ctx, g.patience, func(ctx context.Context) ([]*api.AgentService, error) { return g.entries(ctx, task) })
 		}
+		if addressErr == nil && check != nil { // in the daemon, which alone writes the ledger
+			g.recallRewrite(task, entries[0])
+		}
 		if addressErr == nil {
 			decisions, addressErr = g.judgeEntries(ctx, task, entries, agent, g.host.network)
 		}

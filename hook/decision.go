@@ -150,11 +150,11 @@ type factError struct {
 
 func (e *factError) Unwrap() error { return e.error }
 
-func fixFor(cause error) string {
+func fixFor(cause error, otherwise string) string {
 	if known, ok := errors.AsType[*factError](cause); ok {
 		return known.fix
 	}
-	return "check that the container engine is up and not overloaded"
+	return otherwise
 }
 
 // unchecked applies on_error to an aspect of a task that could not be checked.
@@ -162,7 +162,8 @@ func (g *Guard) unchecked(task TaskRef, subject, aspect string, cause error) []D
 	if g.exempt(task, rules.CouldNotCheck.ID) {
 		return nil
 	}
-	d := Decision{Finding: rules.Unchecked(subject, aspect, cause, fixFor(cause)), Action: Warned, Outcome: "Started unchecked"}
+	fix := fixFor(cause, "check that the container engine is up and not overloaded")
+	d := Decision{Finding: rules.Unchecked(subject, aspect, cause, fix), Action: Warned, Outcome: "Started unchecked"}
 	if g.config.OnError == config.Refuse {
 		d.Action, d.Outcome, d.Passing = Refused, `Refused for now, as on_error is "refuse"`, true
 	}

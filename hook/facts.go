@@ -37,7 +37,7 @@ var defaultPatience = patience{
 const (
 	consulTries   = 6
 	lookupTimeout = 500 * time.Millisecond
-	tokenFix      = "give connectguard's Consul token agent:read on this node and service:read"
+	tokenFix      = "give connectguard's Consul token agent:read and node:read on this node, and service:read"
 )
 
 var errNoEntry = &factError{

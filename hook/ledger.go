@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 
 	"connectguard/hook/rules"
@@ -28,6 +29,25 @@ type registration struct {
 
 func openLedger(stateDir string, log hclog.Logger) *store.Store[registration] {
 	return store.New[registration](filepath.Join(stateDir, "sidecars"), maxRegistrations, log)
+}
+
+// recallRewrite restores a record that a reboot took. Consul keeps the rewritten
+// entry on disk, so Nomad has no cause to register it again.
+func (g *Guard) recallRewrite(task Task, entry *api.AgentService) {
+	kind, service, _ := describeEntry(entry)
+	if _, known := g.ledger.Get(entry.ID); known || kind != rules.Sidecar || g.config.Consul.Listen == "" {
+		return
+	}
+	facts := rules.AddressFacts{Kind: kind, Service: service, Address: entry.Address, Port: entry.Port}
+	if _, bad := rules.CheckAddress(facts); bad || entry.Address == "" {
+		return
+	}
+	for _, own := range task.hostPorts {
+		facts.Address = own.Addr().String()
+		if finding, bad := rules.CheckAddress(facts); bad && int(own.Port()) == entry.Port {
+			g.ledger.Put(entry.ID, registration{Task: task.TaskRef, Service: service, Finding: finding, Target: entry.Address, Rewritten: true})
+		}
+	}
 }
 
 // Rewrite is a sidecar whose address in Consul is the gate's doing.

@@ -75,6 +75,16 @@ func TestARewriteIsToldOnceAndOutlivesItsFacts(t *testing.T) {
 	}
 }
 
+func TestARewriteIsKnownAgainAfterAReboot(t *testing.T) {
+	for own, want := range map[string]int{"127.0.0.1:21000": 1, "127.0.0.1:8080": 0, nodeIP + ":21000": 0} {
+		f := newFixture(t, config.Config{})
+		f.create(bytes.Replace(createBody("envoyproxy/envoy:v1.35.3"), []byte(`"Env": [`), []byte(`"Env": ["NOMAD_HOST_ADDR_p=`+own+`", `), 1))
+		if got := Rewrites(f.config.StateDir); len(got) != want {
+			t.Errorf("with Nomad's port at %s the rewrites are %v", own, got)
+		}
+	}
+}
+
 func TestRegistrationsThatPassUnchanged(t *testing.T) {
 	loopback := string(registrationBody("127.0.0.1"))
 	for name, row := range map[string]struct {

@@ -225,5 +225,5 @@ type registryAnswer struct {
 
 // UncheckedNode is the node-wide finding for a fact that the watch cannot get.
 func UncheckedNode(cause error) rules.Finding {
-	return rules.Unchecked("this node", "Connect tasks", cause, fixFor(cause))
+	return rules.Unchecked("this node", "mesh", cause, fixFor(cause, tokenFix))
 }

@@ -3,6 +3,7 @@ package hook
 import (
 	"cmp"
 	"io"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -50,6 +51,8 @@ type Task struct {
 	// serviceKey is a proxy's service name as it stands in a variable's name.
 	serviceKey string
 	bootstrap  bootstrapArgs
+	// hostPorts are the group's ports, at the addresses that Nomad gave them.
+	hostPorts []netip.AddrPort
 }
 
 // Recognize returns the Connect task that has this environment, if it is one.
@@ -63,7 +66,12 @@ func Recognize(env map[string]string, secretsDir string, hostMode bool) (Task, b
 	if !consul.IsAllocID(task.AllocID) {
 		return Task{}, false
 	}
-	for name := range env {
+	for name, value := range env {
+		if strings.HasPrefix(name, "NOMAD_HOST_ADDR_") {
+			if address, err := netip.ParseAddrPort(value); err == nil {
+				task.hostPorts = append(task.hostPorts, address)
+			}
+		}
 		if key, found := strings.CutPrefix(name, adminAddrPrefix); found && (task.sign != proxy || key < task.serviceKey) {
 			task.sign, task.serviceKey = proxy, key
 		}

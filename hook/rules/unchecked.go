@@ -10,7 +10,7 @@ var CouldNotCheck = Rule{
 	Cause: "Consul or the container engine did not answer in time, or ACLs hid the answer. " +
 		"Consul filters lists without saying so, so an entry that is missing counts as unknown, never as fine.",
 	Confirm: "The message names the call that failed. Repeat it on the node with connectguard's token.",
-	Fix:     "Restore the peer, or give connectguard's Consul token `agent:read` on its node and `service:read`.",
+	Fix:     "Restore the peer, or give connectguard's Consul token `agent:read` and `node:read` on its node, and `service:read`.",
 }
 
 // Unchecked reports that one aspect of a subject, such as its "address", could

@@ -142,14 +142,14 @@ func (s *server) adopt(f frame) {
 
 func (s *server) carry(stream *relay.Stream) {
 	s.mu.Lock()
-	successor := s.successor
-	s.mu.Unlock()
-	if successor != nil && successor.sendStream(stream) == nil {
-		stream.Close()
-		return
+	if successor := s.successor; successor != nil {
+		s.mu.Unlock()
+		if successor.sendStream(stream) == nil {
+			stream.Close()
+			return
+		}
+		s.mu.Lock()
 	}
-
-	s.mu.Lock()
 	defer s.mu.Unlock()
 	id := stream.ID()
 	if s.streams[id] != nil { // both a plugin and a predecessor sent it

@@ -42,6 +42,10 @@ func ownLaunch(c config.Config) (launch, error) {
 	if _, err = io.Copy(hash, binary); err == nil {
 		err = json.NewEncoder(hash).Encode(c)
 	}
+	// These say where registry credentials and their helpers are.
+	for _, name := range []string{"PATH", "HOME", "DOCKER_CONFIG", "REGISTRY_AUTH_FILE"} {
+		fmt.Fprintf(hash, "%q", os.Getenv(name))
+	}
 	if err != nil {
 		_ = binary.Close()
 		return launch{}, fmt.Errorf("hash our own binary: %w", err)
