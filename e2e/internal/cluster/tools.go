@@ -50,7 +50,7 @@ func findTools(nomadVersions []string) error {
 		return err
 	}
 	// Only the tests that use the product fail when it does not build.
-	if sandbox.Binary, err = build("connectguard", "."); err != nil {
+	if sandbox.Binary, err = build("connectguard", "-ldflags=-s -w", "."); err != nil {
 		sandbox.BinaryError = err.Error()
 	}
 	return nil
@@ -59,7 +59,7 @@ func findTools(nomadVersions []string) error {
 // build writes to a fixed path, so that Go skips the link when nothing changed.
 func build(name string, args ...string) (string, error) {
 	path := filepath.Join(sandbox.Module, "bin", "e2e", name)
-	cmd := exec.Command("go", append([]string{"build", "-o", path}, args...)...)
+	cmd := exec.Command("go", append([]string{"build", "-trimpath", "-o", path}, args...)...)
 	cmd.Dir = sandbox.Module
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	_, err := output(cmd)
