@@ -125,6 +125,15 @@ func TestDoctorSharedAgent(t *testing.T) {
 	clientsOn(c.Host1, 2)
 	op.await(t, reports("error shared-consul-agent", "host1 ("+cluster.IP1+":4646)", "host2 ("+moved+":4646)", `Consul agent "host1"`), "doctor")
 	consulOnly.json(t, "doctor").must(t, reports("error shared-consul-agent", cluster.IP1+":4646", moved+":4646", `Consul agent "host1"`))
+
+	// Mended after a crash: the entry on host 1 stays, and a client still answers there.
+	c.Host2.Nomad.Kill(t)
+	c.Host2.Nomad.Config.ConsulAddress = ""
+	c.Host2.Nomad.Start(t)
+	clientsOn(c.Host2, 2)
+	clientsOn(c.Host1, 2)
+	op.await(t, findsNo(""), "doctor")
+	consulOnly.json(t, "doctor").must(t, findsNo(""))
 }
 
 func TestDoctorConsulRPC(t *testing.T) {

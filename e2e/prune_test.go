@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	consul "github.com/hashicorp/consul/api"
 
@@ -32,6 +33,26 @@ func registerInCatalog(t *testing.T, c *cluster.Cluster, node, address string, m
 		"Check": map[string]string{"CheckID": service.ID + "/ready", "Name": "ready", "ServiceID": service.ID, "Status": status},
 	}, nil, nil)
 	mustDo(t, err)
+}
+
+func awaitGone(t *testing.T, c *cluster.Cluster, node, id string) {
+	t.Helper()
+	cluster.Eventually(t, cluster.Patience, id+" to leave the catalog", func() error {
+		if inCatalog(t, c, node, id) {
+			return errors.New("it is still there")
+		}
+		return nil
+	})
+}
+
+func awaitRequests(t *testing.T, host *cluster.Host, path string, count int) {
+	t.Helper()
+	cluster.Eventually(t, cluster.Patience, "requests for "+path, func() error {
+		if got := len(host.Consul.Proxy.Requests(path)); got < count {
+			return fmt.Errorf("%d of %d", got, count)
+		}
+		return nil
+	})
 }
 
 // outcomes wants exactly these entries, each as "node/id": outcome.
@@ -59,12 +80,8 @@ func TestPruneWithNomad(t *testing.T) {
 	// Nomad removes a sidecar only with its parent, so one that is left alone stays.
 	sidecar := c.WaitSidecar(t, "api").Service
 	job.Stop(t)
-	cluster.Eventually(t, cluster.Patience, "Nomad to remove the parent", func() error {
-		if inCatalog(t, c, "host1", sidecar.Proxy.DestinationServiceID) {
-			return errors.New("it is still there")
-		}
-		return nil
-	})
+	awaitGone(t, c, "host1", sidecar.Proxy.DestinationServiceID)
+	awaitGone(t, c, "host1", sidecar.ID)
 	registerOnAgent(t, c, c.Host1, &consul.AgentServiceRegistration{Kind: sidecar.Kind, ID: sidecar.ID, Name: sidecar.Service, Address: sidecar.Address, Port: sidecar.Port, Proxy: sidecar.Proxy})
 	// The finished allocation also has an entry where no Nomad client cleans up.
 	finished := sidecar.Proxy.DestinationServiceID
@@ -145,17 +162,13 @@ func TestPruneWithConsulAlone(t *testing.T) {
 
 	t.Run("an entry that comes back is reported", func(t *testing.T) {
 		registerOnAgent(t, c, c.Host1, orphanSidecar("zombie"))
-		c.Host1.Consul.Proxy.Record()
 		var stdout strings.Builder
 		command := op.command(t, "prune", "-apply", "-watch", "1m")
 		command.Stdout = &stdout
 		process := c.Host1.Start(t, command)
-		cluster.Eventually(t, cluster.Patience, "prune to have seen it gone", func() error {
-			if len(c.Host1.Consul.Proxy.Requests("/v1/txn")) < 5 || inCatalog(t, c, "host1", "zombie-sidecar-proxy") {
-				return errors.New("not yet")
-			}
-			return nil
-		})
+		awaitGone(t, c, "host1", "zombie-sidecar-proxy")
+		c.Host1.Consul.Proxy.Record()
+		awaitRequests(t, c.Host1, "/v1/txn", 2) // so prune has seen it gone
 		registerOnAgent(t, c, c.Host1, orphanSidecar("zombie"))
 		if status := process.Wait(t); status != 1 || !strings.Contains(stdout.String(), "came back") {
 			t.Errorf("exit %d with\n%s", status, &stdout)
@@ -172,21 +185,16 @@ func TestPruneWithConsulAlone(t *testing.T) {
 		backup := filepath.Join(c.Host1.Dir, "sauvegarde é.json")
 		args := []string{"prune", "-apply", "-watch", "0s", "-backup", backup}
 		c.Host1.Consul.Proxy.Record()
-		release := c.Host1.Consul.Proxy.Inject(cluster.Fault{PathPrefix: "/v1/agent/service/deregister/o1", Hang: true})
+		c.Host1.Consul.Proxy.Inject(cluster.Fault{PathPrefix: "/v1/agent/service/deregister/o1", Times: 1, Delay: 5 * time.Second})
 		process := c.Host1.Start(t, op.command(t, args...))
-		cluster.Eventually(t, cluster.Patience, "the second removal", func() error {
-			if len(c.Host1.Consul.Proxy.Requests("/deregister/")) < 2 {
-				return errors.New("not yet")
-			}
-			return nil
-		})
+		awaitRequests(t, c.Host1, "/deregister/", 2)
 		process.Signal(t, syscall.SIGINT)
-		c.Host1.Output(t, "true") // lets the signal arrive
-		release()
 		if status := process.Wait(t); status != 2 || !inCatalog(t, c, "host1", "o3-sidecar-proxy") {
 			t.Fatalf("exit %d, want 2 and the last entry left", status)
 		}
-		op.json(t, args...).must(t, exits(0), findsNo(""))
+		if again := op.text(t, args...); again.ExitCode != 0 || !strings.Contains(again.Stdout, "Removed 2. The backup is "+backup) {
+			t.Errorf("the same command again: %+v", again)
+		}
 		op.json(t, "prune", "-restore", backup).must(t, outcomes(all))
 		if info, err := os.Stat(backup); err != nil || info.Mode().Perm() != 0o600 {
 			t.Errorf("the backup is %v (%v)", info, err)
