@@ -10,6 +10,7 @@ import (
 
 	"connectguard/internal/cli"
 	"connectguard/internal/daemon"
+	"connectguard/internal/sidecar"
 	"connectguard/plugin"
 )
 
@@ -25,6 +26,8 @@ func run() int {
 			return 2
 		}
 		return 0
+	case len(os.Args) > 1 && os.Args[1] == sidecar.Command:
+		return sidecar.Main(os.Args[2:])
 	case len(os.Args) == 1 && plugin.Launched():
 		plugin.Serve()
 		return 0

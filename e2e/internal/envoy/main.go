@@ -48,6 +48,7 @@ func run(args []string) error {
 	if flag < 0 || flag == len(args)-1 {
 		return errors.New("usage: envoy --version | envoy -c BOOTSTRAP")
 	}
+	logSignals()
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM, syscall.SIGINT)
 	config, err := readBootstrap(args[flag+1])
@@ -106,5 +107,6 @@ func adminHandler(build string) http.Handler {
 		}
 		fmt.Fprintln(w, state())
 	})
+	mux.HandleFunc("/probe/{name}", serveProbe)
 	return mux
 }

@@ -11,6 +11,7 @@ package pb
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -70,6 +71,52 @@ func (NetworkIsolationMode) EnumDescriptor() ([]byte, []int) {
 	return file_driver_proto_rawDescGZIP(), []int{0}
 }
 
+type FSIsolation int32
+
+const (
+	FSIsolation_FS_NONE  FSIsolation = 0
+	FSIsolation_FS_IMAGE FSIsolation = 2
+)
+
+// Enum value maps for FSIsolation.
+var (
+	FSIsolation_name = map[int32]string{
+		0: "FS_NONE",
+		2: "FS_IMAGE",
+	}
+	FSIsolation_value = map[string]int32{
+		"FS_NONE":  0,
+		"FS_IMAGE": 2,
+	}
+)
+
+func (x FSIsolation) Enum() *FSIsolation {
+	p := new(FSIsolation)
+	*p = x
+	return p
+}
+
+func (x FSIsolation) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FSIsolation) Descriptor() protoreflect.EnumDescriptor {
+	return file_driver_proto_enumTypes[1].Descriptor()
+}
+
+func (FSIsolation) Type() protoreflect.EnumType {
+	return &file_driver_proto_enumTypes[1]
+}
+
+func (x FSIsolation) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FSIsolation.Descriptor instead.
+func (FSIsolation) EnumDescriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{1}
+}
+
 type HealthState int32
 
 const (
@@ -103,11 +150,11 @@ func (x HealthState) String() string {
 }
 
 func (HealthState) Descriptor() protoreflect.EnumDescriptor {
-	return file_driver_proto_enumTypes[1].Descriptor()
+	return file_driver_proto_enumTypes[2].Descriptor()
 }
 
 func (HealthState) Type() protoreflect.EnumType {
-	return &file_driver_proto_enumTypes[1]
+	return &file_driver_proto_enumTypes[2]
 }
 
 func (x HealthState) Number() protoreflect.EnumNumber {
@@ -116,7 +163,151 @@ func (x HealthState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use HealthState.Descriptor instead.
 func (HealthState) EnumDescriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{1}
+	return file_driver_proto_rawDescGZIP(), []int{2}
+}
+
+type TaskState int32
+
+const (
+	TaskState_TASK_UNKNOWN TaskState = 0
+	TaskState_TASK_RUNNING TaskState = 1
+)
+
+// Enum value maps for TaskState.
+var (
+	TaskState_name = map[int32]string{
+		0: "TASK_UNKNOWN",
+		1: "TASK_RUNNING",
+	}
+	TaskState_value = map[string]int32{
+		"TASK_UNKNOWN": 0,
+		"TASK_RUNNING": 1,
+	}
+)
+
+func (x TaskState) Enum() *TaskState {
+	p := new(TaskState)
+	*p = x
+	return p
+}
+
+func (x TaskState) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (TaskState) Descriptor() protoreflect.EnumDescriptor {
+	return file_driver_proto_enumTypes[3].Descriptor()
+}
+
+func (TaskState) Type() protoreflect.EnumType {
+	return &file_driver_proto_enumTypes[3]
+}
+
+func (x TaskState) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use TaskState.Descriptor instead.
+func (TaskState) EnumDescriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{3}
+}
+
+type CPUUsage_Fields int32
+
+const (
+	CPUUsage_SYSTEM_MODE CPUUsage_Fields = 0
+	CPUUsage_USER_MODE   CPUUsage_Fields = 1
+	CPUUsage_PERCENT     CPUUsage_Fields = 5
+)
+
+// Enum value maps for CPUUsage_Fields.
+var (
+	CPUUsage_Fields_name = map[int32]string{
+		0: "SYSTEM_MODE",
+		1: "USER_MODE",
+		5: "PERCENT",
+	}
+	CPUUsage_Fields_value = map[string]int32{
+		"SYSTEM_MODE": 0,
+		"USER_MODE":   1,
+		"PERCENT":     5,
+	}
+)
+
+func (x CPUUsage_Fields) Enum() *CPUUsage_Fields {
+	p := new(CPUUsage_Fields)
+	*p = x
+	return p
+}
+
+func (x CPUUsage_Fields) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (CPUUsage_Fields) Descriptor() protoreflect.EnumDescriptor {
+	return file_driver_proto_enumTypes[4].Descriptor()
+}
+
+func (CPUUsage_Fields) Type() protoreflect.EnumType {
+	return &file_driver_proto_enumTypes[4]
+}
+
+func (x CPUUsage_Fields) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use CPUUsage_Fields.Descriptor instead.
+func (CPUUsage_Fields) EnumDescriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{34, 0}
+}
+
+type MemoryUsage_Fields int32
+
+const (
+	MemoryUsage_RSS   MemoryUsage_Fields = 0
+	MemoryUsage_CACHE MemoryUsage_Fields = 1
+	MemoryUsage_USAGE MemoryUsage_Fields = 5
+)
+
+// Enum value maps for MemoryUsage_Fields.
+var (
+	MemoryUsage_Fields_name = map[int32]string{
+		0: "RSS",
+		1: "CACHE",
+		5: "USAGE",
+	}
+	MemoryUsage_Fields_value = map[string]int32{
+		"RSS":   0,
+		"CACHE": 1,
+		"USAGE": 5,
+	}
+)
+
+func (x MemoryUsage_Fields) Enum() *MemoryUsage_Fields {
+	p := new(MemoryUsage_Fields)
+	*p = x
+	return p
+}
+
+func (x MemoryUsage_Fields) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (MemoryUsage_Fields) Descriptor() protoreflect.EnumDescriptor {
+	return file_driver_proto_enumTypes[5].Descriptor()
+}
+
+func (MemoryUsage_Fields) Type() protoreflect.EnumType {
+	return &file_driver_proto_enumTypes[5]
+}
+
+func (x MemoryUsage_Fields) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use MemoryUsage_Fields.Descriptor instead.
+func (MemoryUsage_Fields) EnumDescriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{35, 0}
 }
 
 type TaskConfigSchemaRequest struct {
@@ -281,6 +472,8 @@ func (x *CapabilitiesResponse) GetCapabilities() *DriverCapabilities {
 
 type DriverCapabilities struct {
 	state                 protoimpl.MessageState `protogen:"open.v1"`
+	SendSignals           bool                   `protobuf:"varint,1,opt,name=send_signals,json=sendSignals,proto3" json:"send_signals,omitempty"`
+	FsIsolation           FSIsolation            `protobuf:"varint,3,opt,name=fs_isolation,json=fsIsolation,proto3,enum=hashicorp.nomad.plugins.drivers.proto.FSIsolation" json:"fs_isolation,omitempty"`
 	NetworkIsolationModes []NetworkIsolationMode `protobuf:"varint,4,rep,packed,name=network_isolation_modes,json=networkIsolationModes,proto3,enum=hashicorp.nomad.plugins.drivers.proto.NetworkIsolationMode" json:"network_isolation_modes,omitempty"`
 	unknownFields         protoimpl.UnknownFields
 	sizeCache             protoimpl.SizeCache
@@ -314,6 +507,20 @@ func (x *DriverCapabilities) ProtoReflect() protoreflect.Message {
 // Deprecated: Use DriverCapabilities.ProtoReflect.Descriptor instead.
 func (*DriverCapabilities) Descriptor() ([]byte, []int) {
 	return file_driver_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *DriverCapabilities) GetSendSignals() bool {
+	if x != nil {
+		return x.SendSignals
+	}
+	return false
+}
+
+func (x *DriverCapabilities) GetFsIsolation() FSIsolation {
+	if x != nil {
+		return x.FsIsolation
+	}
+	return FSIsolation_FS_NONE
 }
 
 func (x *DriverCapabilities) GetNetworkIsolationModes() []NetworkIsolationMode {
@@ -419,15 +626,665 @@ func (x *FingerprintResponse) GetHealthDescription() string {
 	return ""
 }
 
+// Nomad wants it back whole in the handle. Go keeps the fields that are left out here.
+type TaskConfig struct {
+	state                protoimpl.MessageState `protogen:"open.v1"`
+	Id                   string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Name                 string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	MsgpackDriverConfig  []byte                 `protobuf:"bytes,3,opt,name=msgpack_driver_config,json=msgpackDriverConfig,proto3" json:"msgpack_driver_config,omitempty"`
+	Env                  map[string]string      `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Resources            *Resources             `protobuf:"bytes,6,opt,name=resources,proto3" json:"resources,omitempty"`
+	Mounts               []*Mount               `protobuf:"bytes,7,rep,name=mounts,proto3" json:"mounts,omitempty"`
+	User                 string                 `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
+	AllocDir             string                 `protobuf:"bytes,10,opt,name=alloc_dir,json=allocDir,proto3" json:"alloc_dir,omitempty"`
+	StdoutPath           string                 `protobuf:"bytes,11,opt,name=stdout_path,json=stdoutPath,proto3" json:"stdout_path,omitempty"`
+	StderrPath           string                 `protobuf:"bytes,12,opt,name=stderr_path,json=stderrPath,proto3" json:"stderr_path,omitempty"`
+	AllocId              string                 `protobuf:"bytes,15,opt,name=alloc_id,json=allocId,proto3" json:"alloc_id,omitempty"`
+	NetworkIsolationSpec *NetworkIsolationSpec  `protobuf:"bytes,16,opt,name=network_isolation_spec,json=networkIsolationSpec,proto3" json:"network_isolation_spec,omitempty"`
+	Dns                  *DNSConfig             `protobuf:"bytes,17,opt,name=dns,proto3" json:"dns,omitempty"`
+	JobId                string                 `protobuf:"bytes,18,opt,name=job_id,json=jobId,proto3" json:"job_id,omitempty"`
+	Namespace            string                 `protobuf:"bytes,19,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *TaskConfig) Reset() {
+	*x = TaskConfig{}
+	mi := &file_driver_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TaskConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TaskConfig) ProtoMessage() {}
+
+func (x *TaskConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TaskConfig.ProtoReflect.Descriptor instead.
+func (*TaskConfig) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *TaskConfig) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetMsgpackDriverConfig() []byte {
+	if x != nil {
+		return x.MsgpackDriverConfig
+	}
+	return nil
+}
+
+func (x *TaskConfig) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *TaskConfig) GetResources() *Resources {
+	if x != nil {
+		return x.Resources
+	}
+	return nil
+}
+
+func (x *TaskConfig) GetMounts() []*Mount {
+	if x != nil {
+		return x.Mounts
+	}
+	return nil
+}
+
+func (x *TaskConfig) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetAllocDir() string {
+	if x != nil {
+		return x.AllocDir
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetStdoutPath() string {
+	if x != nil {
+		return x.StdoutPath
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetStderrPath() string {
+	if x != nil {
+		return x.StderrPath
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetAllocId() string {
+	if x != nil {
+		return x.AllocId
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetNetworkIsolationSpec() *NetworkIsolationSpec {
+	if x != nil {
+		return x.NetworkIsolationSpec
+	}
+	return nil
+}
+
+func (x *TaskConfig) GetDns() *DNSConfig {
+	if x != nil {
+		return x.Dns
+	}
+	return nil
+}
+
+func (x *TaskConfig) GetJobId() string {
+	if x != nil {
+		return x.JobId
+	}
+	return ""
+}
+
+func (x *TaskConfig) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+type Resources struct {
+	state              protoimpl.MessageState  `protogen:"open.v1"`
+	AllocatedResources *AllocatedTaskResources `protobuf:"bytes,1,opt,name=allocated_resources,json=allocatedResources,proto3" json:"allocated_resources,omitempty"`
+	LinuxResources     *LinuxResources         `protobuf:"bytes,2,opt,name=linux_resources,json=linuxResources,proto3" json:"linux_resources,omitempty"`
+	Ports              []*PortMapping          `protobuf:"bytes,3,rep,name=ports,proto3" json:"ports,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *Resources) Reset() {
+	*x = Resources{}
+	mi := &file_driver_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Resources) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Resources) ProtoMessage() {}
+
+func (x *Resources) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Resources.ProtoReflect.Descriptor instead.
+func (*Resources) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Resources) GetAllocatedResources() *AllocatedTaskResources {
+	if x != nil {
+		return x.AllocatedResources
+	}
+	return nil
+}
+
+func (x *Resources) GetLinuxResources() *LinuxResources {
+	if x != nil {
+		return x.LinuxResources
+	}
+	return nil
+}
+
+func (x *Resources) GetPorts() []*PortMapping {
+	if x != nil {
+		return x.Ports
+	}
+	return nil
+}
+
+type AllocatedTaskResources struct {
+	state         protoimpl.MessageState    `protogen:"open.v1"`
+	Memory        *AllocatedMemoryResources `protobuf:"bytes,2,opt,name=memory,proto3" json:"memory,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AllocatedTaskResources) Reset() {
+	*x = AllocatedTaskResources{}
+	mi := &file_driver_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AllocatedTaskResources) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AllocatedTaskResources) ProtoMessage() {}
+
+func (x *AllocatedTaskResources) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AllocatedTaskResources.ProtoReflect.Descriptor instead.
+func (*AllocatedTaskResources) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *AllocatedTaskResources) GetMemory() *AllocatedMemoryResources {
+	if x != nil {
+		return x.Memory
+	}
+	return nil
+}
+
+type AllocatedMemoryResources struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	MemoryMb      int64                  `protobuf:"varint,2,opt,name=memory_mb,json=memoryMb,proto3" json:"memory_mb,omitempty"`
+	MemoryMaxMb   int64                  `protobuf:"varint,3,opt,name=memory_max_mb,json=memoryMaxMb,proto3" json:"memory_max_mb,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AllocatedMemoryResources) Reset() {
+	*x = AllocatedMemoryResources{}
+	mi := &file_driver_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AllocatedMemoryResources) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AllocatedMemoryResources) ProtoMessage() {}
+
+func (x *AllocatedMemoryResources) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AllocatedMemoryResources.ProtoReflect.Descriptor instead.
+func (*AllocatedMemoryResources) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *AllocatedMemoryResources) GetMemoryMb() int64 {
+	if x != nil {
+		return x.MemoryMb
+	}
+	return 0
+}
+
+func (x *AllocatedMemoryResources) GetMemoryMaxMb() int64 {
+	if x != nil {
+		return x.MemoryMaxMb
+	}
+	return 0
+}
+
+type LinuxResources struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	CpuShares     int64                  `protobuf:"varint,3,opt,name=cpu_shares,json=cpuShares,proto3" json:"cpu_shares,omitempty"`
+	CpusetCpus    string                 `protobuf:"bytes,6,opt,name=cpuset_cpus,json=cpusetCpus,proto3" json:"cpuset_cpus,omitempty"`
+	CpusetCgroup  string                 `protobuf:"bytes,9,opt,name=cpuset_cgroup,json=cpusetCgroup,proto3" json:"cpuset_cgroup,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LinuxResources) Reset() {
+	*x = LinuxResources{}
+	mi := &file_driver_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LinuxResources) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LinuxResources) ProtoMessage() {}
+
+func (x *LinuxResources) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LinuxResources.ProtoReflect.Descriptor instead.
+func (*LinuxResources) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *LinuxResources) GetCpuShares() int64 {
+	if x != nil {
+		return x.CpuShares
+	}
+	return 0
+}
+
+func (x *LinuxResources) GetCpusetCpus() string {
+	if x != nil {
+		return x.CpusetCpus
+	}
+	return ""
+}
+
+func (x *LinuxResources) GetCpusetCgroup() string {
+	if x != nil {
+		return x.CpusetCgroup
+	}
+	return ""
+}
+
+type PortMapping struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Value         int32                  `protobuf:"varint,2,opt,name=value,proto3" json:"value,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PortMapping) Reset() {
+	*x = PortMapping{}
+	mi := &file_driver_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PortMapping) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PortMapping) ProtoMessage() {}
+
+func (x *PortMapping) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PortMapping.ProtoReflect.Descriptor instead.
+func (*PortMapping) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *PortMapping) GetValue() int32 {
+	if x != nil {
+		return x.Value
+	}
+	return 0
+}
+
+type Mount struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TaskPath      string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
+	HostPath      string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	Readonly      bool                   `protobuf:"varint,3,opt,name=readonly,proto3" json:"readonly,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Mount) Reset() {
+	*x = Mount{}
+	mi := &file_driver_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Mount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Mount) ProtoMessage() {}
+
+func (x *Mount) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Mount.ProtoReflect.Descriptor instead.
+func (*Mount) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Mount) GetTaskPath() string {
+	if x != nil {
+		return x.TaskPath
+	}
+	return ""
+}
+
+func (x *Mount) GetHostPath() string {
+	if x != nil {
+		return x.HostPath
+	}
+	return ""
+}
+
+func (x *Mount) GetReadonly() bool {
+	if x != nil {
+		return x.Readonly
+	}
+	return false
+}
+
+type NetworkIsolationSpec struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NetworkIsolationSpec) Reset() {
+	*x = NetworkIsolationSpec{}
+	mi := &file_driver_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NetworkIsolationSpec) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NetworkIsolationSpec) ProtoMessage() {}
+
+func (x *NetworkIsolationSpec) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NetworkIsolationSpec.ProtoReflect.Descriptor instead.
+func (*NetworkIsolationSpec) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *NetworkIsolationSpec) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+type DNSConfig struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Servers       []string               `protobuf:"bytes,1,rep,name=servers,proto3" json:"servers,omitempty"`
+	Searches      []string               `protobuf:"bytes,2,rep,name=searches,proto3" json:"searches,omitempty"`
+	Options       []string               `protobuf:"bytes,3,rep,name=options,proto3" json:"options,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DNSConfig) Reset() {
+	*x = DNSConfig{}
+	mi := &file_driver_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DNSConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DNSConfig) ProtoMessage() {}
+
+func (x *DNSConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DNSConfig.ProtoReflect.Descriptor instead.
+func (*DNSConfig) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *DNSConfig) GetServers() []string {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
+}
+
+func (x *DNSConfig) GetSearches() []string {
+	if x != nil {
+		return x.Searches
+	}
+	return nil
+}
+
+func (x *DNSConfig) GetOptions() []string {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+type TaskHandle struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Version       int32                  `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Config        *TaskConfig            `protobuf:"bytes,2,opt,name=config,proto3" json:"config,omitempty"`
+	State         TaskState              `protobuf:"varint,3,opt,name=state,proto3,enum=hashicorp.nomad.plugins.drivers.proto.TaskState" json:"state,omitempty"`
+	DriverState   []byte                 `protobuf:"bytes,4,opt,name=driver_state,json=driverState,proto3" json:"driver_state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TaskHandle) Reset() {
+	*x = TaskHandle{}
+	mi := &file_driver_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TaskHandle) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TaskHandle) ProtoMessage() {}
+
+func (x *TaskHandle) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TaskHandle.ProtoReflect.Descriptor instead.
+func (*TaskHandle) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *TaskHandle) GetVersion() int32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *TaskHandle) GetConfig() *TaskConfig {
+	if x != nil {
+		return x.Config
+	}
+	return nil
+}
+
+func (x *TaskHandle) GetState() TaskState {
+	if x != nil {
+		return x.State
+	}
+	return TaskState_TASK_UNKNOWN
+}
+
+func (x *TaskHandle) GetDriverState() []byte {
+	if x != nil {
+		return x.DriverState
+	}
+	return nil
+}
+
 type StartTaskRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Task          *TaskConfig            `protobuf:"bytes,1,opt,name=task,proto3" json:"task,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StartTaskRequest) Reset() {
 	*x = StartTaskRequest{}
-	mi := &file_driver_proto_msgTypes[7]
+	mi := &file_driver_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -439,7 +1296,7 @@ func (x *StartTaskRequest) String() string {
 func (*StartTaskRequest) ProtoMessage() {}
 
 func (x *StartTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[7]
+	mi := &file_driver_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -452,18 +1309,26 @@ func (x *StartTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartTaskRequest.ProtoReflect.Descriptor instead.
 func (*StartTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{7}
+	return file_driver_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *StartTaskRequest) GetTask() *TaskConfig {
+	if x != nil {
+		return x.Task
+	}
+	return nil
 }
 
 type StartTaskResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Handle        *TaskHandle            `protobuf:"bytes,3,opt,name=handle,proto3" json:"handle,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StartTaskResponse) Reset() {
 	*x = StartTaskResponse{}
-	mi := &file_driver_proto_msgTypes[8]
+	mi := &file_driver_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -475,7 +1340,7 @@ func (x *StartTaskResponse) String() string {
 func (*StartTaskResponse) ProtoMessage() {}
 
 func (x *StartTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[8]
+	mi := &file_driver_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -488,7 +1353,868 @@ func (x *StartTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartTaskResponse.ProtoReflect.Descriptor instead.
 func (*StartTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{8}
+	return file_driver_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *StartTaskResponse) GetHandle() *TaskHandle {
+	if x != nil {
+		return x.Handle
+	}
+	return nil
+}
+
+type RecoverTaskRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Handle        *TaskHandle            `protobuf:"bytes,2,opt,name=handle,proto3" json:"handle,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RecoverTaskRequest) Reset() {
+	*x = RecoverTaskRequest{}
+	mi := &file_driver_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RecoverTaskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RecoverTaskRequest) ProtoMessage() {}
+
+func (x *RecoverTaskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RecoverTaskRequest.ProtoReflect.Descriptor instead.
+func (*RecoverTaskRequest) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *RecoverTaskRequest) GetHandle() *TaskHandle {
+	if x != nil {
+		return x.Handle
+	}
+	return nil
+}
+
+type RecoverTaskResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RecoverTaskResponse) Reset() {
+	*x = RecoverTaskResponse{}
+	mi := &file_driver_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RecoverTaskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RecoverTaskResponse) ProtoMessage() {}
+
+func (x *RecoverTaskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RecoverTaskResponse.ProtoReflect.Descriptor instead.
+func (*RecoverTaskResponse) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{20}
+}
+
+type WaitTaskRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TaskId        string                 `protobuf:"bytes,1,opt,name=task_id,json=taskId,proto3" json:"task_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WaitTaskRequest) Reset() {
+	*x = WaitTaskRequest{}
+	mi := &file_driver_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WaitTaskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WaitTaskRequest) ProtoMessage() {}
+
+func (x *WaitTaskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WaitTaskRequest.ProtoReflect.Descriptor instead.
+func (*WaitTaskRequest) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *WaitTaskRequest) GetTaskId() string {
+	if x != nil {
+		return x.TaskId
+	}
+	return ""
+}
+
+type ExitResult struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	ExitCode      int32                  `protobuf:"varint,1,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
+	Signal        int32                  `protobuf:"varint,2,opt,name=signal,proto3" json:"signal,omitempty"`
+	OomKilled     bool                   `protobuf:"varint,3,opt,name=oom_killed,json=oomKilled,proto3" json:"oom_killed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExitResult) Reset() {
+	*x = ExitResult{}
+	mi := &file_driver_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExitResult) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExitResult) ProtoMessage() {}
+
+func (x *ExitResult) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExitResult.ProtoReflect.Descriptor instead.
+func (*ExitResult) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ExitResult) GetExitCode() int32 {
+	if x != nil {
+		return x.ExitCode
+	}
+	return 0
+}
+
+func (x *ExitResult) GetSignal() int32 {
+	if x != nil {
+		return x.Signal
+	}
+	return 0
+}
+
+func (x *ExitResult) GetOomKilled() bool {
+	if x != nil {
+		return x.OomKilled
+	}
+	return false
+}
+
+// Without result, a Nomad before 1.11.3 crashes.
+type WaitTaskResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Result        *ExitResult            `protobuf:"bytes,1,opt,name=result,proto3" json:"result,omitempty"`
+	Err           string                 `protobuf:"bytes,2,opt,name=err,proto3" json:"err,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WaitTaskResponse) Reset() {
+	*x = WaitTaskResponse{}
+	mi := &file_driver_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WaitTaskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WaitTaskResponse) ProtoMessage() {}
+
+func (x *WaitTaskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WaitTaskResponse.ProtoReflect.Descriptor instead.
+func (*WaitTaskResponse) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *WaitTaskResponse) GetResult() *ExitResult {
+	if x != nil {
+		return x.Result
+	}
+	return nil
+}
+
+func (x *WaitTaskResponse) GetErr() string {
+	if x != nil {
+		return x.Err
+	}
+	return ""
+}
+
+type SignalTaskRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TaskId        string                 `protobuf:"bytes,1,opt,name=task_id,json=taskId,proto3" json:"task_id,omitempty"`
+	Signal        string                 `protobuf:"bytes,2,opt,name=signal,proto3" json:"signal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalTaskRequest) Reset() {
+	*x = SignalTaskRequest{}
+	mi := &file_driver_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalTaskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalTaskRequest) ProtoMessage() {}
+
+func (x *SignalTaskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalTaskRequest.ProtoReflect.Descriptor instead.
+func (*SignalTaskRequest) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *SignalTaskRequest) GetTaskId() string {
+	if x != nil {
+		return x.TaskId
+	}
+	return ""
+}
+
+func (x *SignalTaskRequest) GetSignal() string {
+	if x != nil {
+		return x.Signal
+	}
+	return ""
+}
+
+type SignalTaskResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalTaskResponse) Reset() {
+	*x = SignalTaskResponse{}
+	mi := &file_driver_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalTaskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalTaskResponse) ProtoMessage() {}
+
+func (x *SignalTaskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalTaskResponse.ProtoReflect.Descriptor instead.
+func (*SignalTaskResponse) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{25}
+}
+
+type StopTaskRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TaskId        string                 `protobuf:"bytes,1,opt,name=task_id,json=taskId,proto3" json:"task_id,omitempty"`
+	Timeout       *durationpb.Duration   `protobuf:"bytes,2,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	Signal        string                 `protobuf:"bytes,3,opt,name=signal,proto3" json:"signal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StopTaskRequest) Reset() {
+	*x = StopTaskRequest{}
+	mi := &file_driver_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StopTaskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StopTaskRequest) ProtoMessage() {}
+
+func (x *StopTaskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StopTaskRequest.ProtoReflect.Descriptor instead.
+func (*StopTaskRequest) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *StopTaskRequest) GetTaskId() string {
+	if x != nil {
+		return x.TaskId
+	}
+	return ""
+}
+
+func (x *StopTaskRequest) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+func (x *StopTaskRequest) GetSignal() string {
+	if x != nil {
+		return x.Signal
+	}
+	return ""
+}
+
+type StopTaskResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StopTaskResponse) Reset() {
+	*x = StopTaskResponse{}
+	mi := &file_driver_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StopTaskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StopTaskResponse) ProtoMessage() {}
+
+func (x *StopTaskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StopTaskResponse.ProtoReflect.Descriptor instead.
+func (*StopTaskResponse) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{27}
+}
+
+type DestroyTaskRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TaskId        string                 `protobuf:"bytes,1,opt,name=task_id,json=taskId,proto3" json:"task_id,omitempty"`
+	Force         bool                   `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DestroyTaskRequest) Reset() {
+	*x = DestroyTaskRequest{}
+	mi := &file_driver_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DestroyTaskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DestroyTaskRequest) ProtoMessage() {}
+
+func (x *DestroyTaskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DestroyTaskRequest.ProtoReflect.Descriptor instead.
+func (*DestroyTaskRequest) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *DestroyTaskRequest) GetTaskId() string {
+	if x != nil {
+		return x.TaskId
+	}
+	return ""
+}
+
+func (x *DestroyTaskRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
+type DestroyTaskResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DestroyTaskResponse) Reset() {
+	*x = DestroyTaskResponse{}
+	mi := &file_driver_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DestroyTaskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DestroyTaskResponse) ProtoMessage() {}
+
+func (x *DestroyTaskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DestroyTaskResponse.ProtoReflect.Descriptor instead.
+func (*DestroyTaskResponse) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{29}
+}
+
+type TaskStatsRequest struct {
+	state              protoimpl.MessageState `protogen:"open.v1"`
+	TaskId             string                 `protobuf:"bytes,1,opt,name=task_id,json=taskId,proto3" json:"task_id,omitempty"`
+	CollectionInterval *durationpb.Duration   `protobuf:"bytes,2,opt,name=collection_interval,json=collectionInterval,proto3" json:"collection_interval,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *TaskStatsRequest) Reset() {
+	*x = TaskStatsRequest{}
+	mi := &file_driver_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TaskStatsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TaskStatsRequest) ProtoMessage() {}
+
+func (x *TaskStatsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TaskStatsRequest.ProtoReflect.Descriptor instead.
+func (*TaskStatsRequest) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *TaskStatsRequest) GetTaskId() string {
+	if x != nil {
+		return x.TaskId
+	}
+	return ""
+}
+
+func (x *TaskStatsRequest) GetCollectionInterval() *durationpb.Duration {
+	if x != nil {
+		return x.CollectionInterval
+	}
+	return nil
+}
+
+// Without stats or its agg_resource_usage, Nomad crashes.
+type TaskStatsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Stats         *TaskStats             `protobuf:"bytes,1,opt,name=stats,proto3" json:"stats,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TaskStatsResponse) Reset() {
+	*x = TaskStatsResponse{}
+	mi := &file_driver_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TaskStatsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TaskStatsResponse) ProtoMessage() {}
+
+func (x *TaskStatsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TaskStatsResponse.ProtoReflect.Descriptor instead.
+func (*TaskStatsResponse) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *TaskStatsResponse) GetStats() *TaskStats {
+	if x != nil {
+		return x.Stats
+	}
+	return nil
+}
+
+type TaskStats struct {
+	state            protoimpl.MessageState `protogen:"open.v1"`
+	Timestamp        *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=timestamp,proto3" json:"timestamp,omitempty"`
+	AggResourceUsage *TaskResourceUsage     `protobuf:"bytes,3,opt,name=agg_resource_usage,json=aggResourceUsage,proto3" json:"agg_resource_usage,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *TaskStats) Reset() {
+	*x = TaskStats{}
+	mi := &file_driver_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TaskStats) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TaskStats) ProtoMessage() {}
+
+func (x *TaskStats) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TaskStats.ProtoReflect.Descriptor instead.
+func (*TaskStats) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *TaskStats) GetTimestamp() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Timestamp
+	}
+	return nil
+}
+
+func (x *TaskStats) GetAggResourceUsage() *TaskResourceUsage {
+	if x != nil {
+		return x.AggResourceUsage
+	}
+	return nil
+}
+
+type TaskResourceUsage struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Cpu           *CPUUsage              `protobuf:"bytes,1,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	Memory        *MemoryUsage           `protobuf:"bytes,2,opt,name=memory,proto3" json:"memory,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TaskResourceUsage) Reset() {
+	*x = TaskResourceUsage{}
+	mi := &file_driver_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TaskResourceUsage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TaskResourceUsage) ProtoMessage() {}
+
+func (x *TaskResourceUsage) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TaskResourceUsage.ProtoReflect.Descriptor instead.
+func (*TaskResourceUsage) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *TaskResourceUsage) GetCpu() *CPUUsage {
+	if x != nil {
+		return x.Cpu
+	}
+	return nil
+}
+
+func (x *TaskResourceUsage) GetMemory() *MemoryUsage {
+	if x != nil {
+		return x.Memory
+	}
+	return nil
+}
+
+type CPUUsage struct {
+	state          protoimpl.MessageState `protogen:"open.v1"`
+	SystemMode     float64                `protobuf:"fixed64,1,opt,name=system_mode,json=systemMode,proto3" json:"system_mode,omitempty"`
+	UserMode       float64                `protobuf:"fixed64,2,opt,name=user_mode,json=userMode,proto3" json:"user_mode,omitempty"`
+	TotalTicks     float64                `protobuf:"fixed64,3,opt,name=total_ticks,json=totalTicks,proto3" json:"total_ticks,omitempty"`
+	Percent        float64                `protobuf:"fixed64,6,opt,name=percent,proto3" json:"percent,omitempty"`
+	MeasuredFields []CPUUsage_Fields      `protobuf:"varint,7,rep,packed,name=measured_fields,json=measuredFields,proto3,enum=hashicorp.nomad.plugins.drivers.proto.CPUUsage_Fields" json:"measured_fields,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *CPUUsage) Reset() {
+	*x = CPUUsage{}
+	mi := &file_driver_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CPUUsage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CPUUsage) ProtoMessage() {}
+
+func (x *CPUUsage) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CPUUsage.ProtoReflect.Descriptor instead.
+func (*CPUUsage) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *CPUUsage) GetSystemMode() float64 {
+	if x != nil {
+		return x.SystemMode
+	}
+	return 0
+}
+
+func (x *CPUUsage) GetUserMode() float64 {
+	if x != nil {
+		return x.UserMode
+	}
+	return 0
+}
+
+func (x *CPUUsage) GetTotalTicks() float64 {
+	if x != nil {
+		return x.TotalTicks
+	}
+	return 0
+}
+
+func (x *CPUUsage) GetPercent() float64 {
+	if x != nil {
+		return x.Percent
+	}
+	return 0
+}
+
+func (x *CPUUsage) GetMeasuredFields() []CPUUsage_Fields {
+	if x != nil {
+		return x.MeasuredFields
+	}
+	return nil
+}
+
+type MemoryUsage struct {
+	state          protoimpl.MessageState `protogen:"open.v1"`
+	Rss            uint64                 `protobuf:"varint,1,opt,name=rss,proto3" json:"rss,omitempty"`
+	Cache          uint64                 `protobuf:"varint,2,opt,name=cache,proto3" json:"cache,omitempty"`
+	MeasuredFields []MemoryUsage_Fields   `protobuf:"varint,6,rep,packed,name=measured_fields,json=measuredFields,proto3,enum=hashicorp.nomad.plugins.drivers.proto.MemoryUsage_Fields" json:"measured_fields,omitempty"`
+	Usage          uint64                 `protobuf:"varint,7,opt,name=usage,proto3" json:"usage,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *MemoryUsage) Reset() {
+	*x = MemoryUsage{}
+	mi := &file_driver_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MemoryUsage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MemoryUsage) ProtoMessage() {}
+
+func (x *MemoryUsage) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MemoryUsage.ProtoReflect.Descriptor instead.
+func (*MemoryUsage) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *MemoryUsage) GetRss() uint64 {
+	if x != nil {
+		return x.Rss
+	}
+	return 0
+}
+
+func (x *MemoryUsage) GetCache() uint64 {
+	if x != nil {
+		return x.Cache
+	}
+	return 0
+}
+
+func (x *MemoryUsage) GetMeasuredFields() []MemoryUsage_Fields {
+	if x != nil {
+		return x.MeasuredFields
+	}
+	return nil
+}
+
+func (x *MemoryUsage) GetUsage() uint64 {
+	if x != nil {
+		return x.Usage
+	}
+	return 0
 }
 
 type TaskEventsRequest struct {
@@ -499,7 +2225,7 @@ type TaskEventsRequest struct {
 
 func (x *TaskEventsRequest) Reset() {
 	*x = TaskEventsRequest{}
-	mi := &file_driver_proto_msgTypes[9]
+	mi := &file_driver_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +2237,7 @@ func (x *TaskEventsRequest) String() string {
 func (*TaskEventsRequest) ProtoMessage() {}
 
 func (x *TaskEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[9]
+	mi := &file_driver_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +2250,7 @@ func (x *TaskEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskEventsRequest.ProtoReflect.Descriptor instead.
 func (*TaskEventsRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{9}
+	return file_driver_proto_rawDescGZIP(), []int{36}
 }
 
 type DriverTaskEvent struct {
@@ -540,7 +2266,7 @@ type DriverTaskEvent struct {
 
 func (x *DriverTaskEvent) Reset() {
 	*x = DriverTaskEvent{}
-	mi := &file_driver_proto_msgTypes[10]
+	mi := &file_driver_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -552,7 +2278,7 @@ func (x *DriverTaskEvent) String() string {
 func (*DriverTaskEvent) ProtoMessage() {}
 
 func (x *DriverTaskEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[10]
+	mi := &file_driver_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -565,7 +2291,7 @@ func (x *DriverTaskEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DriverTaskEvent.ProtoReflect.Descriptor instead.
 func (*DriverTaskEvent) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{10}
+	return file_driver_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *DriverTaskEvent) GetAllocId() string {
@@ -607,14 +2333,16 @@ var File_driver_proto protoreflect.FileDescriptor
 
 const file_driver_proto_rawDesc = "" +
 	"\n" +
-	"\fdriver.proto\x12%hashicorp.nomad.plugins.drivers.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\rhclspec.proto\x1a\rstructs.proto\"\x19\n" +
+	"\fdriver.proto\x12%hashicorp.nomad.plugins.drivers.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\rhclspec.proto\x1a\rstructs.proto\"\x19\n" +
 	"\x17TaskConfigSchemaRequest\"\\\n" +
 	"\x18TaskConfigSchemaResponse\x12@\n" +
 	"\x04spec\x18\x01 \x01(\v2,.hashicorp.nomad.plugins.shared.hclspec.SpecR\x04spec\"\x15\n" +
 	"\x13CapabilitiesRequest\"u\n" +
 	"\x14CapabilitiesResponse\x12]\n" +
-	"\fcapabilities\x18\x01 \x01(\v29.hashicorp.nomad.plugins.drivers.proto.DriverCapabilitiesR\fcapabilities\"\x89\x01\n" +
-	"\x12DriverCapabilities\x12s\n" +
+	"\fcapabilities\x18\x01 \x01(\v29.hashicorp.nomad.plugins.drivers.proto.DriverCapabilitiesR\fcapabilities\"\x83\x02\n" +
+	"\x12DriverCapabilities\x12!\n" +
+	"\fsend_signals\x18\x01 \x01(\bR\vsendSignals\x12U\n" +
+	"\ffs_isolation\x18\x03 \x01(\x0e22.hashicorp.nomad.plugins.drivers.proto.FSIsolationR\vfsIsolation\x12s\n" +
 	"\x17network_isolation_modes\x18\x04 \x03(\x0e2;.hashicorp.nomad.plugins.drivers.proto.NetworkIsolationModeR\x15networkIsolationModes\"\x14\n" +
 	"\x12FingerprintRequest\"\xee\x02\n" +
 	"\x13FingerprintResponse\x12j\n" +
@@ -625,9 +2353,126 @@ const file_driver_proto_rawDesc = "" +
 	"\x12health_description\x18\x03 \x01(\tR\x11healthDescription\x1ap\n" +
 	"\x0fAttributesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12G\n" +
-	"\x05value\x18\x02 \x01(\v21.hashicorp.nomad.plugins.shared.structs.AttributeR\x05value:\x028\x01\"\x12\n" +
-	"\x10StartTaskRequest\"\x13\n" +
-	"\x11StartTaskResponse\"\x13\n" +
+	"\x05value\x18\x02 \x01(\v21.hashicorp.nomad.plugins.shared.structs.AttributeR\x05value:\x028\x01\"\xfa\x05\n" +
+	"\n" +
+	"TaskConfig\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x122\n" +
+	"\x15msgpack_driver_config\x18\x03 \x01(\fR\x13msgpackDriverConfig\x12L\n" +
+	"\x03env\x18\x04 \x03(\v2:.hashicorp.nomad.plugins.drivers.proto.TaskConfig.EnvEntryR\x03env\x12N\n" +
+	"\tresources\x18\x06 \x01(\v20.hashicorp.nomad.plugins.drivers.proto.ResourcesR\tresources\x12D\n" +
+	"\x06mounts\x18\a \x03(\v2,.hashicorp.nomad.plugins.drivers.proto.MountR\x06mounts\x12\x12\n" +
+	"\x04user\x18\t \x01(\tR\x04user\x12\x1b\n" +
+	"\talloc_dir\x18\n" +
+	" \x01(\tR\ballocDir\x12\x1f\n" +
+	"\vstdout_path\x18\v \x01(\tR\n" +
+	"stdoutPath\x12\x1f\n" +
+	"\vstderr_path\x18\f \x01(\tR\n" +
+	"stderrPath\x12\x19\n" +
+	"\balloc_id\x18\x0f \x01(\tR\aallocId\x12q\n" +
+	"\x16network_isolation_spec\x18\x10 \x01(\v2;.hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpecR\x14networkIsolationSpec\x12B\n" +
+	"\x03dns\x18\x11 \x01(\v20.hashicorp.nomad.plugins.drivers.proto.DNSConfigR\x03dns\x12\x15\n" +
+	"\x06job_id\x18\x12 \x01(\tR\x05jobId\x12\x1c\n" +
+	"\tnamespace\x18\x13 \x01(\tR\tnamespace\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa5\x02\n" +
+	"\tResources\x12n\n" +
+	"\x13allocated_resources\x18\x01 \x01(\v2=.hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResourcesR\x12allocatedResources\x12^\n" +
+	"\x0flinux_resources\x18\x02 \x01(\v25.hashicorp.nomad.plugins.drivers.proto.LinuxResourcesR\x0elinuxResources\x12H\n" +
+	"\x05ports\x18\x03 \x03(\v22.hashicorp.nomad.plugins.drivers.proto.PortMappingR\x05ports\"q\n" +
+	"\x16AllocatedTaskResources\x12W\n" +
+	"\x06memory\x18\x02 \x01(\v2?.hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResourcesR\x06memory\"[\n" +
+	"\x18AllocatedMemoryResources\x12\x1b\n" +
+	"\tmemory_mb\x18\x02 \x01(\x03R\bmemoryMb\x12\"\n" +
+	"\rmemory_max_mb\x18\x03 \x01(\x03R\vmemoryMaxMb\"u\n" +
+	"\x0eLinuxResources\x12\x1d\n" +
+	"\n" +
+	"cpu_shares\x18\x03 \x01(\x03R\tcpuShares\x12\x1f\n" +
+	"\vcpuset_cpus\x18\x06 \x01(\tR\n" +
+	"cpusetCpus\x12#\n" +
+	"\rcpuset_cgroup\x18\t \x01(\tR\fcpusetCgroup\"#\n" +
+	"\vPortMapping\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value\"]\n" +
+	"\x05Mount\x12\x1b\n" +
+	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
+	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12\x1a\n" +
+	"\breadonly\x18\x03 \x01(\bR\breadonly\"*\n" +
+	"\x14NetworkIsolationSpec\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\"[\n" +
+	"\tDNSConfig\x12\x18\n" +
+	"\aservers\x18\x01 \x03(\tR\aservers\x12\x1a\n" +
+	"\bsearches\x18\x02 \x03(\tR\bsearches\x12\x18\n" +
+	"\aoptions\x18\x03 \x03(\tR\aoptions\"\xdc\x01\n" +
+	"\n" +
+	"TaskHandle\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\x05R\aversion\x12I\n" +
+	"\x06config\x18\x02 \x01(\v21.hashicorp.nomad.plugins.drivers.proto.TaskConfigR\x06config\x12F\n" +
+	"\x05state\x18\x03 \x01(\x0e20.hashicorp.nomad.plugins.drivers.proto.TaskStateR\x05state\x12!\n" +
+	"\fdriver_state\x18\x04 \x01(\fR\vdriverState\"Y\n" +
+	"\x10StartTaskRequest\x12E\n" +
+	"\x04task\x18\x01 \x01(\v21.hashicorp.nomad.plugins.drivers.proto.TaskConfigR\x04task\"^\n" +
+	"\x11StartTaskResponse\x12I\n" +
+	"\x06handle\x18\x03 \x01(\v21.hashicorp.nomad.plugins.drivers.proto.TaskHandleR\x06handle\"_\n" +
+	"\x12RecoverTaskRequest\x12I\n" +
+	"\x06handle\x18\x02 \x01(\v21.hashicorp.nomad.plugins.drivers.proto.TaskHandleR\x06handle\"\x15\n" +
+	"\x13RecoverTaskResponse\"*\n" +
+	"\x0fWaitTaskRequest\x12\x17\n" +
+	"\atask_id\x18\x01 \x01(\tR\x06taskId\"`\n" +
+	"\n" +
+	"ExitResult\x12\x1b\n" +
+	"\texit_code\x18\x01 \x01(\x05R\bexitCode\x12\x16\n" +
+	"\x06signal\x18\x02 \x01(\x05R\x06signal\x12\x1d\n" +
+	"\n" +
+	"oom_killed\x18\x03 \x01(\bR\toomKilled\"o\n" +
+	"\x10WaitTaskResponse\x12I\n" +
+	"\x06result\x18\x01 \x01(\v21.hashicorp.nomad.plugins.drivers.proto.ExitResultR\x06result\x12\x10\n" +
+	"\x03err\x18\x02 \x01(\tR\x03err\"D\n" +
+	"\x11SignalTaskRequest\x12\x17\n" +
+	"\atask_id\x18\x01 \x01(\tR\x06taskId\x12\x16\n" +
+	"\x06signal\x18\x02 \x01(\tR\x06signal\"\x14\n" +
+	"\x12SignalTaskResponse\"w\n" +
+	"\x0fStopTaskRequest\x12\x17\n" +
+	"\atask_id\x18\x01 \x01(\tR\x06taskId\x123\n" +
+	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x16\n" +
+	"\x06signal\x18\x03 \x01(\tR\x06signal\"\x12\n" +
+	"\x10StopTaskResponse\"C\n" +
+	"\x12DestroyTaskRequest\x12\x17\n" +
+	"\atask_id\x18\x01 \x01(\tR\x06taskId\x12\x14\n" +
+	"\x05force\x18\x02 \x01(\bR\x05force\"\x15\n" +
+	"\x13DestroyTaskResponse\"w\n" +
+	"\x10TaskStatsRequest\x12\x17\n" +
+	"\atask_id\x18\x01 \x01(\tR\x06taskId\x12J\n" +
+	"\x13collection_interval\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x12collectionInterval\"[\n" +
+	"\x11TaskStatsResponse\x12F\n" +
+	"\x05stats\x18\x01 \x01(\v20.hashicorp.nomad.plugins.drivers.proto.TaskStatsR\x05stats\"\xad\x01\n" +
+	"\tTaskStats\x128\n" +
+	"\ttimestamp\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\ttimestamp\x12f\n" +
+	"\x12agg_resource_usage\x18\x03 \x01(\v28.hashicorp.nomad.plugins.drivers.proto.TaskResourceUsageR\x10aggResourceUsage\"\xa2\x01\n" +
+	"\x11TaskResourceUsage\x12A\n" +
+	"\x03cpu\x18\x01 \x01(\v2/.hashicorp.nomad.plugins.drivers.proto.CPUUsageR\x03cpu\x12J\n" +
+	"\x06memory\x18\x02 \x01(\v22.hashicorp.nomad.plugins.drivers.proto.MemoryUsageR\x06memory\"\x9b\x02\n" +
+	"\bCPUUsage\x12\x1f\n" +
+	"\vsystem_mode\x18\x01 \x01(\x01R\n" +
+	"systemMode\x12\x1b\n" +
+	"\tuser_mode\x18\x02 \x01(\x01R\buserMode\x12\x1f\n" +
+	"\vtotal_ticks\x18\x03 \x01(\x01R\n" +
+	"totalTicks\x12\x18\n" +
+	"\apercent\x18\x06 \x01(\x01R\apercent\x12_\n" +
+	"\x0fmeasured_fields\x18\a \x03(\x0e26.hashicorp.nomad.plugins.drivers.proto.CPUUsage.FieldsR\x0emeasuredFields\"5\n" +
+	"\x06Fields\x12\x0f\n" +
+	"\vSYSTEM_MODE\x10\x00\x12\r\n" +
+	"\tUSER_MODE\x10\x01\x12\v\n" +
+	"\aPERCENT\x10\x05\"\xd8\x01\n" +
+	"\vMemoryUsage\x12\x10\n" +
+	"\x03rss\x18\x01 \x01(\x04R\x03rss\x12\x14\n" +
+	"\x05cache\x18\x02 \x01(\x04R\x05cache\x12b\n" +
+	"\x0fmeasured_fields\x18\x06 \x03(\x0e29.hashicorp.nomad.plugins.drivers.proto.MemoryUsage.FieldsR\x0emeasuredFields\x12\x14\n" +
+	"\x05usage\x18\a \x01(\x04R\x05usage\"'\n" +
+	"\x06Fields\x12\a\n" +
+	"\x03RSS\x10\x00\x12\t\n" +
+	"\x05CACHE\x10\x01\x12\t\n" +
+	"\x05USAGE\x10\x05\"\x13\n" +
 	"\x11TaskEventsRequest\"\xc8\x02\n" +
 	"\x0fDriverTaskEvent\x12\x19\n" +
 	"\balloc_id\x18\x02 \x01(\tR\aallocId\x12\x1b\n" +
@@ -640,15 +2485,28 @@ const file_driver_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*;\n" +
 	"\x14NetworkIsolationMode\x12\x10\n" +
 	"\fNETWORK_HOST\x10\x00\x12\x11\n" +
-	"\rNETWORK_GROUP\x10\x01*N\n" +
+	"\rNETWORK_GROUP\x10\x01*(\n" +
+	"\vFSIsolation\x12\v\n" +
+	"\aFS_NONE\x10\x00\x12\f\n" +
+	"\bFS_IMAGE\x10\x02*N\n" +
 	"\vHealthState\x12\x15\n" +
 	"\x11HEALTH_UNDETECTED\x10\x00\x12\x14\n" +
 	"\x10HEALTH_UNHEALTHY\x10\x01\x12\x12\n" +
-	"\x0eHEALTH_HEALTHY\x10\x022\xb4\x05\n" +
+	"\x0eHEALTH_HEALTHY\x10\x02*/\n" +
+	"\tTaskState\x12\x10\n" +
+	"\fTASK_UNKNOWN\x10\x00\x12\x10\n" +
+	"\fTASK_RUNNING\x10\x012\xc3\v\n" +
 	"\x06Driver\x12\x93\x01\n" +
 	"\x10TaskConfigSchema\x12>.hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaRequest\x1a?.hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse\x12\x87\x01\n" +
 	"\fCapabilities\x12:.hashicorp.nomad.plugins.drivers.proto.CapabilitiesRequest\x1a;.hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse\x12~\n" +
-	"\tStartTask\x127.hashicorp.nomad.plugins.drivers.proto.StartTaskRequest\x1a8.hashicorp.nomad.plugins.drivers.proto.StartTaskResponse\x12\x86\x01\n" +
+	"\tStartTask\x127.hashicorp.nomad.plugins.drivers.proto.StartTaskRequest\x1a8.hashicorp.nomad.plugins.drivers.proto.StartTaskResponse\x12\x84\x01\n" +
+	"\vRecoverTask\x129.hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest\x1a:.hashicorp.nomad.plugins.drivers.proto.RecoverTaskResponse\x12{\n" +
+	"\bWaitTask\x126.hashicorp.nomad.plugins.drivers.proto.WaitTaskRequest\x1a7.hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse\x12\x81\x01\n" +
+	"\n" +
+	"SignalTask\x128.hashicorp.nomad.plugins.drivers.proto.SignalTaskRequest\x1a9.hashicorp.nomad.plugins.drivers.proto.SignalTaskResponse\x12{\n" +
+	"\bStopTask\x126.hashicorp.nomad.plugins.drivers.proto.StopTaskRequest\x1a7.hashicorp.nomad.plugins.drivers.proto.StopTaskResponse\x12\x84\x01\n" +
+	"\vDestroyTask\x129.hashicorp.nomad.plugins.drivers.proto.DestroyTaskRequest\x1a:.hashicorp.nomad.plugins.drivers.proto.DestroyTaskResponse\x12\x80\x01\n" +
+	"\tTaskStats\x127.hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest\x1a8.hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse0\x01\x12\x86\x01\n" +
 	"\vFingerprint\x129.hashicorp.nomad.plugins.drivers.proto.FingerprintRequest\x1a:.hashicorp.nomad.plugins.drivers.proto.FingerprintResponse0\x01\x12\x80\x01\n" +
 	"\n" +
 	"TaskEvents\x128.hashicorp.nomad.plugins.drivers.proto.TaskEventsRequest\x1a6.hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent0\x01B!Z\x1fconnectguard/plugin/internal/pbb\x06proto3"
@@ -665,52 +2523,122 @@ func file_driver_proto_rawDescGZIP() []byte {
 	return file_driver_proto_rawDescData
 }
 
-var file_driver_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_driver_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
+var file_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_driver_proto_goTypes = []any{
 	(NetworkIsolationMode)(0),        // 0: hashicorp.nomad.plugins.drivers.proto.NetworkIsolationMode
-	(HealthState)(0),                 // 1: hashicorp.nomad.plugins.drivers.proto.HealthState
-	(*TaskConfigSchemaRequest)(nil),  // 2: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaRequest
-	(*TaskConfigSchemaResponse)(nil), // 3: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse
-	(*CapabilitiesRequest)(nil),      // 4: hashicorp.nomad.plugins.drivers.proto.CapabilitiesRequest
-	(*CapabilitiesResponse)(nil),     // 5: hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse
-	(*DriverCapabilities)(nil),       // 6: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities
-	(*FingerprintRequest)(nil),       // 7: hashicorp.nomad.plugins.drivers.proto.FingerprintRequest
-	(*FingerprintResponse)(nil),      // 8: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse
-	(*StartTaskRequest)(nil),         // 9: hashicorp.nomad.plugins.drivers.proto.StartTaskRequest
-	(*StartTaskResponse)(nil),        // 10: hashicorp.nomad.plugins.drivers.proto.StartTaskResponse
-	(*TaskEventsRequest)(nil),        // 11: hashicorp.nomad.plugins.drivers.proto.TaskEventsRequest
-	(*DriverTaskEvent)(nil),          // 12: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent
-	nil,                              // 13: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
-	nil,                              // 14: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.AnnotationsEntry
-	(*Spec)(nil),                     // 15: hashicorp.nomad.plugins.shared.hclspec.Spec
-	(*timestamppb.Timestamp)(nil),    // 16: google.protobuf.Timestamp
-	(*Attribute)(nil),                // 17: hashicorp.nomad.plugins.shared.structs.Attribute
+	(FSIsolation)(0),                 // 1: hashicorp.nomad.plugins.drivers.proto.FSIsolation
+	(HealthState)(0),                 // 2: hashicorp.nomad.plugins.drivers.proto.HealthState
+	(TaskState)(0),                   // 3: hashicorp.nomad.plugins.drivers.proto.TaskState
+	(CPUUsage_Fields)(0),             // 4: hashicorp.nomad.plugins.drivers.proto.CPUUsage.Fields
+	(MemoryUsage_Fields)(0),          // 5: hashicorp.nomad.plugins.drivers.proto.MemoryUsage.Fields
+	(*TaskConfigSchemaRequest)(nil),  // 6: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaRequest
+	(*TaskConfigSchemaResponse)(nil), // 7: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse
+	(*CapabilitiesRequest)(nil),      // 8: hashicorp.nomad.plugins.drivers.proto.CapabilitiesRequest
+	(*CapabilitiesResponse)(nil),     // 9: hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse
+	(*DriverCapabilities)(nil),       // 10: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities
+	(*FingerprintRequest)(nil),       // 11: hashicorp.nomad.plugins.drivers.proto.FingerprintRequest
+	(*FingerprintResponse)(nil),      // 12: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse
+	(*TaskConfig)(nil),               // 13: hashicorp.nomad.plugins.drivers.proto.TaskConfig
+	(*Resources)(nil),                // 14: hashicorp.nomad.plugins.drivers.proto.Resources
+	(*AllocatedTaskResources)(nil),   // 15: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources
+	(*AllocatedMemoryResources)(nil), // 16: hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResources
+	(*LinuxResources)(nil),           // 17: hashicorp.nomad.plugins.drivers.proto.LinuxResources
+	(*PortMapping)(nil),              // 18: hashicorp.nomad.plugins.drivers.proto.PortMapping
+	(*Mount)(nil),                    // 19: hashicorp.nomad.plugins.drivers.proto.Mount
+	(*NetworkIsolationSpec)(nil),     // 20: hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec
+	(*DNSConfig)(nil),                // 21: hashicorp.nomad.plugins.drivers.proto.DNSConfig
+	(*TaskHandle)(nil),               // 22: hashicorp.nomad.plugins.drivers.proto.TaskHandle
+	(*StartTaskRequest)(nil),         // 23: hashicorp.nomad.plugins.drivers.proto.StartTaskRequest
+	(*StartTaskResponse)(nil),        // 24: hashicorp.nomad.plugins.drivers.proto.StartTaskResponse
+	(*RecoverTaskRequest)(nil),       // 25: hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest
+	(*RecoverTaskResponse)(nil),      // 26: hashicorp.nomad.plugins.drivers.proto.RecoverTaskResponse
+	(*WaitTaskRequest)(nil),          // 27: hashicorp.nomad.plugins.drivers.proto.WaitTaskRequest
+	(*ExitResult)(nil),               // 28: hashicorp.nomad.plugins.drivers.proto.ExitResult
+	(*WaitTaskResponse)(nil),         // 29: hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse
+	(*SignalTaskRequest)(nil),        // 30: hashicorp.nomad.plugins.drivers.proto.SignalTaskRequest
+	(*SignalTaskResponse)(nil),       // 31: hashicorp.nomad.plugins.drivers.proto.SignalTaskResponse
+	(*StopTaskRequest)(nil),          // 32: hashicorp.nomad.plugins.drivers.proto.StopTaskRequest
+	(*StopTaskResponse)(nil),         // 33: hashicorp.nomad.plugins.drivers.proto.StopTaskResponse
+	(*DestroyTaskRequest)(nil),       // 34: hashicorp.nomad.plugins.drivers.proto.DestroyTaskRequest
+	(*DestroyTaskResponse)(nil),      // 35: hashicorp.nomad.plugins.drivers.proto.DestroyTaskResponse
+	(*TaskStatsRequest)(nil),         // 36: hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest
+	(*TaskStatsResponse)(nil),        // 37: hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse
+	(*TaskStats)(nil),                // 38: hashicorp.nomad.plugins.drivers.proto.TaskStats
+	(*TaskResourceUsage)(nil),        // 39: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage
+	(*CPUUsage)(nil),                 // 40: hashicorp.nomad.plugins.drivers.proto.CPUUsage
+	(*MemoryUsage)(nil),              // 41: hashicorp.nomad.plugins.drivers.proto.MemoryUsage
+	(*TaskEventsRequest)(nil),        // 42: hashicorp.nomad.plugins.drivers.proto.TaskEventsRequest
+	(*DriverTaskEvent)(nil),          // 43: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent
+	nil,                              // 44: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
+	nil,                              // 45: hashicorp.nomad.plugins.drivers.proto.TaskConfig.EnvEntry
+	nil,                              // 46: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.AnnotationsEntry
+	(*Spec)(nil),                     // 47: hashicorp.nomad.plugins.shared.hclspec.Spec
+	(*durationpb.Duration)(nil),      // 48: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),    // 49: google.protobuf.Timestamp
+	(*Attribute)(nil),                // 50: hashicorp.nomad.plugins.shared.structs.Attribute
 }
 var file_driver_proto_depIdxs = []int32{
-	15, // 0: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse.spec:type_name -> hashicorp.nomad.plugins.shared.hclspec.Spec
-	6,  // 1: hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse.capabilities:type_name -> hashicorp.nomad.plugins.drivers.proto.DriverCapabilities
-	0,  // 2: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.network_isolation_modes:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkIsolationMode
-	13, // 3: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.attributes:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
-	1,  // 4: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.health:type_name -> hashicorp.nomad.plugins.drivers.proto.HealthState
-	16, // 5: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.timestamp:type_name -> google.protobuf.Timestamp
-	14, // 6: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.annotations:type_name -> hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.AnnotationsEntry
-	17, // 7: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
-	2,  // 8: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaRequest
-	4,  // 9: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesRequest
-	9,  // 10: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskRequest
-	7,  // 11: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintRequest
-	11, // 12: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskEventsRequest
-	3,  // 13: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse
-	5,  // 14: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse
-	10, // 15: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskResponse
-	8,  // 16: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse
-	12, // 17: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent
-	13, // [13:18] is the sub-list for method output_type
-	8,  // [8:13] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	47, // 0: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse.spec:type_name -> hashicorp.nomad.plugins.shared.hclspec.Spec
+	10, // 1: hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse.capabilities:type_name -> hashicorp.nomad.plugins.drivers.proto.DriverCapabilities
+	1,  // 2: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.fs_isolation:type_name -> hashicorp.nomad.plugins.drivers.proto.FSIsolation
+	0,  // 3: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.network_isolation_modes:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkIsolationMode
+	44, // 4: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.attributes:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
+	2,  // 5: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.health:type_name -> hashicorp.nomad.plugins.drivers.proto.HealthState
+	45, // 6: hashicorp.nomad.plugins.drivers.proto.TaskConfig.env:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig.EnvEntry
+	14, // 7: hashicorp.nomad.plugins.drivers.proto.TaskConfig.resources:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources
+	19, // 8: hashicorp.nomad.plugins.drivers.proto.TaskConfig.mounts:type_name -> hashicorp.nomad.plugins.drivers.proto.Mount
+	20, // 9: hashicorp.nomad.plugins.drivers.proto.TaskConfig.network_isolation_spec:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec
+	21, // 10: hashicorp.nomad.plugins.drivers.proto.TaskConfig.dns:type_name -> hashicorp.nomad.plugins.drivers.proto.DNSConfig
+	15, // 11: hashicorp.nomad.plugins.drivers.proto.Resources.allocated_resources:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources
+	17, // 12: hashicorp.nomad.plugins.drivers.proto.Resources.linux_resources:type_name -> hashicorp.nomad.plugins.drivers.proto.LinuxResources
+	18, // 13: hashicorp.nomad.plugins.drivers.proto.Resources.ports:type_name -> hashicorp.nomad.plugins.drivers.proto.PortMapping
+	16, // 14: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResources
+	13, // 15: hashicorp.nomad.plugins.drivers.proto.TaskHandle.config:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig
+	3,  // 16: hashicorp.nomad.plugins.drivers.proto.TaskHandle.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
+	13, // 17: hashicorp.nomad.plugins.drivers.proto.StartTaskRequest.task:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig
+	22, // 18: hashicorp.nomad.plugins.drivers.proto.StartTaskResponse.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskHandle
+	22, // 19: hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskHandle
+	28, // 20: hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
+	48, // 21: hashicorp.nomad.plugins.drivers.proto.StopTaskRequest.timeout:type_name -> google.protobuf.Duration
+	48, // 22: hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest.collection_interval:type_name -> google.protobuf.Duration
+	38, // 23: hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse.stats:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskStats
+	49, // 24: hashicorp.nomad.plugins.drivers.proto.TaskStats.timestamp:type_name -> google.protobuf.Timestamp
+	39, // 25: hashicorp.nomad.plugins.drivers.proto.TaskStats.agg_resource_usage:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage
+	40, // 26: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage
+	41, // 27: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage
+	4,  // 28: hashicorp.nomad.plugins.drivers.proto.CPUUsage.measured_fields:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage.Fields
+	5,  // 29: hashicorp.nomad.plugins.drivers.proto.MemoryUsage.measured_fields:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage.Fields
+	49, // 30: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.timestamp:type_name -> google.protobuf.Timestamp
+	46, // 31: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.annotations:type_name -> hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.AnnotationsEntry
+	50, // 32: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
+	6,  // 33: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaRequest
+	8,  // 34: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesRequest
+	23, // 35: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskRequest
+	25, // 36: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:input_type -> hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest
+	27, // 37: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:input_type -> hashicorp.nomad.plugins.drivers.proto.WaitTaskRequest
+	30, // 38: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:input_type -> hashicorp.nomad.plugins.drivers.proto.SignalTaskRequest
+	32, // 39: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StopTaskRequest
+	34, // 40: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:input_type -> hashicorp.nomad.plugins.drivers.proto.DestroyTaskRequest
+	36, // 41: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest
+	11, // 42: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintRequest
+	42, // 43: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskEventsRequest
+	7,  // 44: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse
+	9,  // 45: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse
+	24, // 46: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskResponse
+	26, // 47: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:output_type -> hashicorp.nomad.plugins.drivers.proto.RecoverTaskResponse
+	29, // 48: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:output_type -> hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse
+	31, // 49: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:output_type -> hashicorp.nomad.plugins.drivers.proto.SignalTaskResponse
+	33, // 50: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StopTaskResponse
+	35, // 51: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:output_type -> hashicorp.nomad.plugins.drivers.proto.DestroyTaskResponse
+	37, // 52: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse
+	12, // 53: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse
+	43, // 54: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent
+	44, // [44:55] is the sub-list for method output_type
+	33, // [33:44] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_driver_proto_init() }
@@ -725,8 +2653,8 @@ func file_driver_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_driver_proto_rawDesc), len(file_driver_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   13,
+			NumEnums:      6,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

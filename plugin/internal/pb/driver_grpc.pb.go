@@ -24,6 +24,12 @@ const (
 	Driver_TaskConfigSchema_FullMethodName = "/hashicorp.nomad.plugins.drivers.proto.Driver/TaskConfigSchema"
 	Driver_Capabilities_FullMethodName     = "/hashicorp.nomad.plugins.drivers.proto.Driver/Capabilities"
 	Driver_StartTask_FullMethodName        = "/hashicorp.nomad.plugins.drivers.proto.Driver/StartTask"
+	Driver_RecoverTask_FullMethodName      = "/hashicorp.nomad.plugins.drivers.proto.Driver/RecoverTask"
+	Driver_WaitTask_FullMethodName         = "/hashicorp.nomad.plugins.drivers.proto.Driver/WaitTask"
+	Driver_SignalTask_FullMethodName       = "/hashicorp.nomad.plugins.drivers.proto.Driver/SignalTask"
+	Driver_StopTask_FullMethodName         = "/hashicorp.nomad.plugins.drivers.proto.Driver/StopTask"
+	Driver_DestroyTask_FullMethodName      = "/hashicorp.nomad.plugins.drivers.proto.Driver/DestroyTask"
+	Driver_TaskStats_FullMethodName        = "/hashicorp.nomad.plugins.drivers.proto.Driver/TaskStats"
 	Driver_Fingerprint_FullMethodName      = "/hashicorp.nomad.plugins.drivers.proto.Driver/Fingerprint"
 	Driver_TaskEvents_FullMethodName       = "/hashicorp.nomad.plugins.drivers.proto.Driver/TaskEvents"
 )
@@ -35,6 +41,12 @@ type DriverClient interface {
 	TaskConfigSchema(ctx context.Context, in *TaskConfigSchemaRequest, opts ...grpc.CallOption) (*TaskConfigSchemaResponse, error)
 	Capabilities(ctx context.Context, in *CapabilitiesRequest, opts ...grpc.CallOption) (*CapabilitiesResponse, error)
 	StartTask(ctx context.Context, in *StartTaskRequest, opts ...grpc.CallOption) (*StartTaskResponse, error)
+	RecoverTask(ctx context.Context, in *RecoverTaskRequest, opts ...grpc.CallOption) (*RecoverTaskResponse, error)
+	WaitTask(ctx context.Context, in *WaitTaskRequest, opts ...grpc.CallOption) (*WaitTaskResponse, error)
+	SignalTask(ctx context.Context, in *SignalTaskRequest, opts ...grpc.CallOption) (*SignalTaskResponse, error)
+	StopTask(ctx context.Context, in *StopTaskRequest, opts ...grpc.CallOption) (*StopTaskResponse, error)
+	DestroyTask(ctx context.Context, in *DestroyTaskRequest, opts ...grpc.CallOption) (*DestroyTaskResponse, error)
+	TaskStats(ctx context.Context, in *TaskStatsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TaskStatsResponse], error)
 	Fingerprint(ctx context.Context, in *FingerprintRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FingerprintResponse], error)
 	TaskEvents(ctx context.Context, in *TaskEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DriverTaskEvent], error)
 }
@@ -77,9 +89,78 @@ func (c *driverClient) StartTask(ctx context.Context, in *StartTaskRequest, opts
 	return out, nil
 }
 
+func (c *driverClient) RecoverTask(ctx context.Context, in *RecoverTaskRequest, opts ...grpc.CallOption) (*RecoverTaskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RecoverTaskResponse)
+	err := c.cc.Invoke(ctx, Driver_RecoverTask_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *driverClient) WaitTask(ctx context.Context, in *WaitTaskRequest, opts ...grpc.CallOption) (*WaitTaskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WaitTaskResponse)
+	err := c.cc.Invoke(ctx, Driver_WaitTask_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *driverClient) SignalTask(ctx context.Context, in *SignalTaskRequest, opts ...grpc.CallOption) (*SignalTaskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SignalTaskResponse)
+	err := c.cc.Invoke(ctx, Driver_SignalTask_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *driverClient) StopTask(ctx context.Context, in *StopTaskRequest, opts ...grpc.CallOption) (*StopTaskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StopTaskResponse)
+	err := c.cc.Invoke(ctx, Driver_StopTask_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *driverClient) DestroyTask(ctx context.Context, in *DestroyTaskRequest, opts ...grpc.CallOption) (*DestroyTaskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DestroyTaskResponse)
+	err := c.cc.Invoke(ctx, Driver_DestroyTask_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *driverClient) TaskStats(ctx context.Context, in *TaskStatsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TaskStatsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Driver_ServiceDesc.Streams[0], Driver_TaskStats_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[TaskStatsRequest, TaskStatsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Driver_TaskStatsClient = grpc.ServerStreamingClient[TaskStatsResponse]
+
 func (c *driverClient) Fingerprint(ctx context.Context, in *FingerprintRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FingerprintResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Driver_ServiceDesc.Streams[0], Driver_Fingerprint_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Driver_ServiceDesc.Streams[1], Driver_Fingerprint_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +179,7 @@ type Driver_FingerprintClient = grpc.ServerStreamingClient[FingerprintResponse]
 
 func (c *driverClient) TaskEvents(ctx context.Context, in *TaskEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DriverTaskEvent], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Driver_ServiceDesc.Streams[1], Driver_TaskEvents_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Driver_ServiceDesc.Streams[2], Driver_TaskEvents_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -122,6 +203,12 @@ type DriverServer interface {
 	TaskConfigSchema(context.Context, *TaskConfigSchemaRequest) (*TaskConfigSchemaResponse, error)
 	Capabilities(context.Context, *CapabilitiesRequest) (*CapabilitiesResponse, error)
 	StartTask(context.Context, *StartTaskRequest) (*StartTaskResponse, error)
+	RecoverTask(context.Context, *RecoverTaskRequest) (*RecoverTaskResponse, error)
+	WaitTask(context.Context, *WaitTaskRequest) (*WaitTaskResponse, error)
+	SignalTask(context.Context, *SignalTaskRequest) (*SignalTaskResponse, error)
+	StopTask(context.Context, *StopTaskRequest) (*StopTaskResponse, error)
+	DestroyTask(context.Context, *DestroyTaskRequest) (*DestroyTaskResponse, error)
+	TaskStats(*TaskStatsRequest, grpc.ServerStreamingServer[TaskStatsResponse]) error
 	Fingerprint(*FingerprintRequest, grpc.ServerStreamingServer[FingerprintResponse]) error
 	TaskEvents(*TaskEventsRequest, grpc.ServerStreamingServer[DriverTaskEvent]) error
 	mustEmbedUnimplementedDriverServer()
@@ -142,6 +229,24 @@ func (UnimplementedDriverServer) Capabilities(context.Context, *CapabilitiesRequ
 }
 func (UnimplementedDriverServer) StartTask(context.Context, *StartTaskRequest) (*StartTaskResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method StartTask not implemented")
+}
+func (UnimplementedDriverServer) RecoverTask(context.Context, *RecoverTaskRequest) (*RecoverTaskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RecoverTask not implemented")
+}
+func (UnimplementedDriverServer) WaitTask(context.Context, *WaitTaskRequest) (*WaitTaskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WaitTask not implemented")
+}
+func (UnimplementedDriverServer) SignalTask(context.Context, *SignalTaskRequest) (*SignalTaskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SignalTask not implemented")
+}
+func (UnimplementedDriverServer) StopTask(context.Context, *StopTaskRequest) (*StopTaskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StopTask not implemented")
+}
+func (UnimplementedDriverServer) DestroyTask(context.Context, *DestroyTaskRequest) (*DestroyTaskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DestroyTask not implemented")
+}
+func (UnimplementedDriverServer) TaskStats(*TaskStatsRequest, grpc.ServerStreamingServer[TaskStatsResponse]) error {
+	return status.Error(codes.Unimplemented, "method TaskStats not implemented")
 }
 func (UnimplementedDriverServer) Fingerprint(*FingerprintRequest, grpc.ServerStreamingServer[FingerprintResponse]) error {
 	return status.Error(codes.Unimplemented, "method Fingerprint not implemented")
@@ -224,6 +329,107 @@ func _Driver_StartTask_Handler(srv interface{}, ctx context.Context, dec func(in
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Driver_RecoverTask_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RecoverTaskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DriverServer).RecoverTask(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Driver_RecoverTask_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DriverServer).RecoverTask(ctx, req.(*RecoverTaskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Driver_WaitTask_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WaitTaskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DriverServer).WaitTask(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Driver_WaitTask_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DriverServer).WaitTask(ctx, req.(*WaitTaskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Driver_SignalTask_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SignalTaskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DriverServer).SignalTask(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Driver_SignalTask_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DriverServer).SignalTask(ctx, req.(*SignalTaskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Driver_StopTask_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StopTaskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DriverServer).StopTask(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Driver_StopTask_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DriverServer).StopTask(ctx, req.(*StopTaskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Driver_DestroyTask_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DestroyTaskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DriverServer).DestroyTask(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Driver_DestroyTask_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DriverServer).DestroyTask(ctx, req.(*DestroyTaskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Driver_TaskStats_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(TaskStatsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(DriverServer).TaskStats(m, &grpc.GenericServerStream[TaskStatsRequest, TaskStatsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Driver_TaskStatsServer = grpc.ServerStreamingServer[TaskStatsResponse]
+
 func _Driver_Fingerprint_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(FingerprintRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -265,8 +471,33 @@ var Driver_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "StartTask",
 			Handler:    _Driver_StartTask_Handler,
 		},
+		{
+			MethodName: "RecoverTask",
+			Handler:    _Driver_RecoverTask_Handler,
+		},
+		{
+			MethodName: "WaitTask",
+			Handler:    _Driver_WaitTask_Handler,
+		},
+		{
+			MethodName: "SignalTask",
+			Handler:    _Driver_SignalTask_Handler,
+		},
+		{
+			MethodName: "StopTask",
+			Handler:    _Driver_StopTask_Handler,
+		},
+		{
+			MethodName: "DestroyTask",
+			Handler:    _Driver_DestroyTask_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "TaskStats",
+			Handler:       _Driver_TaskStats_Handler,
+			ServerStreams: true,
+		},
 		{
 			StreamName:    "Fingerprint",
 			Handler:       _Driver_Fingerprint_Handler,
