@@ -61,10 +61,10 @@ func newEnvoys(c config.Config, log hclog.Logger) *envoys {
 	return e
 }
 
-func (e *envoys) lookFor(patience time.Duration) {
+func (e *envoys) lookFor(patience time.Duration) installed.Found {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	e.finder.Look(ctx)
+	return e.finder.Look(ctx)
 }
 
 // askVersion confines the program as a task is, so one that answers can also run.
@@ -92,16 +92,21 @@ func (t *tasks) choose(ctx context.Context, task taskconfig.Config) (hook.Binary
 	case os.Geteuid() != 0:
 		return hook.Binary{}, errNotRoot
 	}
-	found := t.envoys.finder.Look(ctx)
-	if len(found.Binaries) == 0 {
-		return hook.Binary{}, fmt.Errorf("%s. Fix: install Envoy there", t.envoys.describe(found))
-	}
 	agent, err := t.node.guard.Agent(ctx)
 	binary := hook.Binary{Supported: t.envoys.lastList(agent.Envoy), GRPCOff: agent.GRPCOff, NoList: cmp.Or(err, hook.ErrNoEnvoyList)}
-
-	allowed := slices.DeleteFunc(slices.Clone(found.Binaries), func(b installed.Binary) bool { return !task.Allows(b.Version) })
-	best, exists := installed.Best(allowed, binary.Supported)
-	if !exists {
+	bestAllowed := func(found installed.Found) (installed.Binary, bool) {
+		return installed.Best(slices.DeleteFunc(slices.Clone(found.Binaries), func(b installed.Binary) bool { return !task.Allows(b.Version) }), binary.Supported)
+	}
+	found := t.envoys.lookFor(firstLookPatience)
+	best, exists := bestAllowed(found)
+	if found.Pending && !binary.Supported.Supports(best.Version) { // only then is a file that may hang worth the wait
+		found = t.envoys.finder.Look(ctx)
+		best, exists = bestAllowed(found)
+	}
+	switch {
+	case len(found.Binaries) == 0:
+		return hook.Binary{}, fmt.Errorf("%s. Fix: install Envoy there", t.envoys.describe(found))
+	case !exists:
 		return hook.Binary{}, fmt.Errorf("no Envoy on this node meets version = %q: %s. Fix: change version, or install such an Envoy", task.Constraint(), t.envoys.describe(found))
 	}
 	binary.Path, binary.Version = best.Path, best.Version

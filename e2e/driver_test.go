@@ -19,6 +19,14 @@ import (
 func driverHost(networkInterface string) cluster.HostOptions {
 	return cluster.HostOptions{NoDocker: true, NoNomadClient: true, Nomad: cluster.NomadConfig{
 		NetworkInterface: networkInterface, Guard: &cluster.Guard{NoDockerGate: true, HCL: cluster.EnvoyPathsHCL},
+		// Nomad 1.6 looks an exec task's user up in its chroot, and 1.11 asks for stats only to publish them.
+		ExtraHCL: `client {
+		  chroot_env { "/etc/passwd" = "/etc/passwd" }
+		}
+		telemetry {
+		  publish_allocation_metrics = true
+		  collection_interval        = "1s"
+		}`,
 	}}
 }
 

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
-	"runtime/debug"
 	"syscall"
 	"time"
 
@@ -79,10 +78,12 @@ func hold(taskDir string, reports *os.File) error {
 	_ = reports.Close()
 	_ = pointAtNull(0, 1, 2) // Nomad reads a log until its last writer has closed it
 	_ = os.WriteFile("/proc/self/comm", []byte("connectguard"), 0)
-	debug.FreeOSMemory()
 
+	resume := shrink()
 	for unix.Waitid(unix.P_PID, envoy.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR { //nolint:errorlint,revive // a bare errno; nothing else to do
 	}
+	resume()
+
 	released := make(chan os.Signal, 1)
 	signal.Notify(released, unix.SIGTERM)
 	for wanted := true; wanted; {

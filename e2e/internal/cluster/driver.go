@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	nomad "github.com/hashicorp/nomad/api"
+
 	"connectguard/internal/sidecar"
 )
 
@@ -49,6 +51,24 @@ func (j *Job) Probe(t T, name, arg string) string {
 // TryProbe is Probe for one that the stand-in may not live to answer.
 func (j *Job) TryProbe(name, arg string) (string, error) {
 	return j.Get(envoyAdmin + "/probe/" + name + "?arg=" + url.QueryEscape(arg))
+}
+
+// RestartSidecar restarts the sidecar of a JobSpec, and returns once a new stand-in runs.
+func (j *Job) RestartSidecar(t T) {
+	t.Helper()
+	task, alloc := SidecarTask(j.ID), j.Alloc(t)
+	host, _ := j.placement(alloc)
+	starts := func() int { return strings.Count(j.Logs(t, task, "stderr"), "envoy stand-in") }
+	before := starts()
+	Eventually(t, Patience, "a restart of "+task, func() error {
+		return host.Nomad.API.Allocations().Restart(&nomad.Allocation{ID: alloc.ID}, task, j.query())
+	})
+	Eventually(t, Patience, "the next Envoy of "+j.ID, func() error {
+		if starts() == before {
+			return fmt.Errorf("%d have started, as before: %q", before, j.Events(t, task, ""))
+		}
+		return nil
+	})
 }
 
 // Holders lists the processes that hold the driver's sidecars, one for each.

@@ -58,10 +58,10 @@ var probes = map[string]func(arg string) (string, error){
 	"setuid": withNumber(func(uid int) (string, error) { return "", syscall.Setuid(uid) }),
 	// cores asks for every core, and returns how many it got.
 	"cores": func(string) (string, error) {
-		var cores unix.CPUSet
-		cores.Fill()
-		err := errors.Join(unix.SchedSetaffinity(1, &cores), unix.SchedGetaffinity(1, &cores))
-		return strconv.Itoa(cores.Count()), err
+		var all, got unix.CPUSet
+		all.Fill()
+		err := errors.Join(unix.SchedSetaffinity(os.Getpid(), &all), unix.SchedGetaffinity(os.Getpid(), &got))
+		return strconv.Itoa(got.Count()), err
 	},
 	"allocate": withNumber(func(mebibytes int) (string, error) {
 		memory, err := unix.Mmap(-1, 0, mebibytes<<20, unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
