@@ -80,7 +80,7 @@ func hold(taskDir string, reports *os.File) error {
 	_ = os.WriteFile("/proc/self/comm", []byte("connectguard"), 0)
 
 	resume := shrink()
-	for unix.Waitid(unix.P_PID, envoy.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR { //nolint:errorlint,revive // a bare errno; nothing else to do
+	for unix.Waitid(unix.P_PID, envoy.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR { //nolint:revive // the call is the work
 	}
 	resume()
 
