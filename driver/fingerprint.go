@@ -75,7 +75,8 @@ func (d *Driver) Fingerprints(ctx context.Context, send func(Fingerprint) error)
 func (n *node) fingerprint() Fingerprint {
 	gates, supported := n.gates(), n.health.envoyList()
 	findings := n.health.faults()
-	ready := len(findings) == 0
+	// A warning, such as for an election of Consul's, must not keep jobs off the node.
+	ready := !slices.ContainsFunc(findings, func(f rules.Finding) bool { return f.Severity == rules.Error })
 	// Not knowing is no fault of the mesh, unless it makes this node refuse tasks.
 	if finding, found, lasting := n.health.unchecked(); found {
 		findings = append(findings, finding)

@@ -64,7 +64,7 @@ func (h *health) observe(id rules.ID, finding *rules.Finding) {
 	defer h.mu.Unlock()
 	old, stands := h.standing[id]
 	// A standing text stays as it is, since each change of it is a node event.
-	if (finding == nil && !stands) || (finding != nil && stands && finding.Value == old.Value) {
+	if (finding == nil && !stands) || (finding != nil && stands && finding.Value == old.Value && finding.Severity == old.Severity) {
 		h.against[id] = 0
 		return
 	}

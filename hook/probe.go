@@ -42,7 +42,7 @@ func (d *EngineDoor) probe(ctx context.Context, image docker.Image, program stri
 		entrypoint = []string{"envoy"}
 	}
 
-	key := image.ID + " " + strings.Join(entrypoint, " ")
+	key := bounded(image.ID + " " + strings.Join(entrypoint, " "))
 	result, err := shared(ctx, d.guard.log, &d.probes, key, func(ctx context.Context) (probeResult, error) {
 		if known, found := d.guard.probes.Get(key); found && (known.Until.IsZero() || time.Now().Before(known.Until)) {
 			return known, nil

@@ -63,6 +63,10 @@ func (g *Guard) register(ctx context.Context, body []byte) gate.Verdict {
 	if !fromNomad || request.Connect.SidecarService == nil {
 		return gate.Verdict{}
 	}
+	if max(len(request.ID), len(request.Name)) > maxNameBytes {
+		g.log.Warn("passing a registration unchecked: its id or name is too long", "alloc_id", allocID, "limit_bytes", maxNameBytes)
+		return gate.Verdict{}
+	}
 
 	ctx, cancel := context.WithTimeout(ctx, g.patience.register)
 	defer cancel()
@@ -146,9 +150,9 @@ func taskFromTags(allocID string, statsTags any) TaskRef {
 		tag, _ := item.(string)
 		switch name, value, _ := strings.Cut(tag, "="); name {
 		case "nomad.namespace":
-			task.Namespace = value
+			task.Namespace = bounded(value)
 		case "nomad.job":
-			task.JobID = value
+			task.JobID = bounded(value)
 		}
 	}
 	return task

@@ -94,6 +94,7 @@ func TestRegistrationsThatPassUnchanged(t *testing.T) {
 		next string
 	}{
 		"not Nomad's":       {body: strings.Replace(loopback, "_nomad", "_other", 1), next: "registered before the Consul gate"},
+		"a huge name":       {body: strings.Replace(loopback, `"api"`, `"`+strings.Repeat("x", 1<<20)+`"`, 1), next: "registered before the Consul gate"},
 		"a doubled key":     {body: strings.Replace(loopback, `"Port"`, `"address": "127.0.0.1", "Port"`, 1), next: "the key Address twice"},
 		"bound to loopback": {body: strings.Replace(loopback, `"envoy_stats`, `"bind_address": "127.0.0.1", "envoy_stats`, 1), next: "binds 127.0.0.1"},
 		"warn":              {config.Config{OnBadAddress: config.Warn}, loopback, "would move it to " + nodeIP},

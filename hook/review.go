@@ -184,20 +184,21 @@ func (g *Guard) reviewEnvoy(ctx context.Context, r *Running, entries []*api.Agen
 	}
 
 	d := Decision{Finding: finding, Action: Warned, Outcome: "Left running", Envoy: facts.Version.String()}
-	const refresh = "run `connectguard refresh -apply`"
+	// Nomad keeps an allocation's image, so only a rewrite makes a restart enough.
+	refresh := "run `connectguard refresh -apply -replace`"
 	switch {
 	case r.image == nil:
-		d.Finding.Fix = fmt.Sprintf("put Envoy %s in envoy_paths and %s", supported[0], refresh)
+		d.Finding.Fix = fmt.Sprintf("put Envoy %s in envoy_paths and run `connectguard refresh -apply`", supported[0])
 		return []Decision{d}
 	case !r.image.door.gated:
 		d.Outcome += fmt.Sprintf(", and this node has no %s gate to act on it at a start", r.image.door.name)
 	case g.config.OnOldEnvoy == config.Rewrite:
 		if found, missed := r.image.firstOf(ctx, r.image.candidates(facts), supported, r.image.door.pullable); missed == nil {
-			d.Replacement = found.image.String()
+			d.Replacement, refresh = found.image.String(), "run `connectguard refresh -apply`"
 			d.Outcome += "; a restart would get " + d.Replacement
 		}
 	}
-	d.Finding.Fix = refresh + "; if the image is pinned, also " + finding.Fix
+	d.Finding.Fix = "if the image is pinned, " + finding.Fix + "; then " + refresh
 	return []Decision{d}
 }
 

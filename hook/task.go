@@ -32,6 +32,12 @@ type TaskRef struct {
 	JobID     string `json:"job_id,omitempty"`
 }
 
+// maxNameBytes is beyond any name that Nomad can use, as it makes files of them.
+const maxNameBytes = 1 << 10
+
+// bounded copies a name that is to be kept, so that a job cannot fill the daemon.
+func bounded(name string) string { return strings.Clone(name[:min(len(name), maxNameBytes)]) }
+
 // sign is how sure the environment makes us that a task is part of the mesh.
 type sign int
 
@@ -60,7 +66,7 @@ type Task struct {
 // the task does not run in a network namespace of its group.
 func Recognize(env map[string]string, secretsDir string, hostMode bool) (Task, bool) {
 	task := Task{
-		TaskRef:  TaskRef{env["NOMAD_ALLOC_ID"], env["NOMAD_TASK_NAME"], env["NOMAD_NAMESPACE"], env["NOMAD_JOB_ID"]},
+		TaskRef:  TaskRef{bounded(env["NOMAD_ALLOC_ID"]), bounded(env["NOMAD_TASK_NAME"]), bounded(env["NOMAD_NAMESPACE"]), bounded(env["NOMAD_JOB_ID"])},
 		hostMode: hostMode,
 	}
 	if !consul.IsAllocID(task.AllocID) {
@@ -73,7 +79,7 @@ func Recognize(env map[string]string, secretsDir string, hostMode bool) (Task, b
 			}
 		}
 		if key, found := strings.CutPrefix(name, adminAddrPrefix); found && (task.sign != proxy || key < task.serviceKey) {
-			task.sign, task.serviceKey = proxy, key
+			task.sign, task.serviceKey = proxy, bounded(key)
 		}
 	}
 	switch address := env["CONSUL_HTTP_ADDR"]; {
@@ -85,7 +91,7 @@ func Recognize(env map[string]string, secretsDir string, hostMode bool) (Task, b
 		task.sign = maybeNative
 	}
 	if task.sign != proxy {
-		task.bootstrap.namespace = env["CONSUL_NAMESPACE"]
+		task.bootstrap.namespace = bounded(env["CONSUL_NAMESPACE"])
 	}
 	return task, task.sign != 0
 }

@@ -48,12 +48,12 @@ func request(t *testing.T, client *http.Client, method, url string, body any, wa
 
 // footprint is what the plugin and the daemon hold between them.
 type footprint struct {
-	mib                     float64 // PSS
+	mib, anonymous          float64 // PSS, and the part of it that is not the binary's own pages
 	descriptors, goroutines int     // the goroutines are the daemon's
 }
 
 func (f footprint) String() string {
-	return fmt.Sprintf("%.1f MiB, %d descriptors, %d goroutines", f.mib, f.descriptors, f.goroutines)
+	return fmt.Sprintf("%.1f MiB (%.1f anonymous), %d descriptors, %d goroutines", f.mib, f.anonymous, f.descriptors, f.goroutines)
 }
 
 func footprintOf(t *testing.T, host *cluster.Host) footprint {
@@ -65,12 +65,14 @@ func footprintOf(t *testing.T, host *cluster.Host) footprint {
 			t.Fatal(err)
 		}
 		total.descriptors += len(descriptors)
-		total.mib += pssMiB(t, process.PID)
+		memory := memoryOf(t, process.PID)
+		total.mib += float64(memory.Pss) / (1 << 20)
+		total.anonymous += float64(memory.Anonymous) / (1 << 20)
 	}
 	return total
 }
 
-func pssMiB(t *testing.T, pid int) float64 {
+func memoryOf(t *testing.T, pid int) procfs.ProcSMapsRollup {
 	t.Helper()
 	process, err := procfs.NewProc(pid)
 	if err != nil {
@@ -80,8 +82,10 @@ func pssMiB(t *testing.T, pid int) float64 {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return float64(memory.Pss) / (1 << 20)
+	return memory
 }
+
+func pssMiB(t *testing.T, pid int) float64 { return float64(memoryOf(t, pid).Pss) / (1 << 20) }
 
 // atMost prints a figure beside its target, and fails if it is above.
 func atMost(t *testing.T, what string, figure, target float64, detail string) {

@@ -117,7 +117,7 @@ func TestStreamMemory(t *testing.T) {
 }
 
 func TestTenThousandAdmissions(t *testing.T) {
-	const admissions, atOnce = 10_000, 100
+	const warmUp, admissions, atOnce = 2_000, 10_000, 100
 	host := startBeforeStandIn(t)
 	clients := clientsOf(host)
 	kinds := []struct {
@@ -139,45 +139,62 @@ func TestTenThousandAdmissions(t *testing.T) {
 		request(t, clients.tcp, http.MethodPut, "http://"+cluster.ConsulGateAddress+registerPath, r.Registration(), http.StatusOK)()
 	}
 	clients.tcp.CloseIdleConnections()
-	before := footprintOf(t, host)
 
-	began := time.Now()
-	var wrong atomic.Int64
-	var callers errgroup.Group
-	for i, r := range replicas {
-		callers.Go(func() error {
-			path, body := r.DockerCreate()
-			for range admissions / atOnce {
-				status, answer, err := cluster.Send(clients.dockerGate, http.MethodPost, "http://docker"+path, body)
-				if err != nil {
-					return err
+	// burst returns how many of its decisions were wrong.
+	burst := func(count int) float64 {
+		defer clients.dockerGate.CloseIdleConnections()
+		var wrong atomic.Int64
+		var callers errgroup.Group
+		for i, r := range replicas {
+			callers.Go(func() error {
+				path, body := r.DockerCreate()
+				for range count / atOnce {
+					status, answer, err := cluster.Send(clients.dockerGate, http.MethodPost, "http://docker"+path, body)
+					if err != nil {
+						return err
+					}
+					if want := kinds[i%len(kinds)]; status != want.status || !strings.Contains(answer, want.answer) {
+						wrong.Add(1)
+					}
 				}
-				if want := kinds[i%len(kinds)]; status != want.status || !strings.Contains(answer, want.answer) {
-					wrong.Add(1)
-				}
+				return nil
+			})
+		}
+		if err := callers.Wait(); err != nil {
+			t.Fatal(err)
+		}
+		return float64(wrong.Load())
+	}
+	// settled is the footprint once both processes have tidied up, which they do within a minute.
+	settled := func() footprint {
+		least := footprintOf(t, host)
+		for range 13 {
+			time.Sleep(5 * time.Second)
+			if now := footprintOf(t, host); now.mib < least.mib {
+				least = now
 			}
-			return nil
-		})
+		}
+		return least
 	}
-	if err := callers.Wait(); err != nil {
-		t.Fatal(err)
-	}
-	atMost(t, "wrong decisions in 10,000", float64(wrong.Load()), 0, fmt.Sprintf("in %s", time.Since(began).Round(100*time.Millisecond)))
+
+	// Go's runtime keeps the threads and bookkeeping of its busiest moment. The
+	// start is taken after one such moment, so that what remains is a leak.
+	cold := footprintOf(t, host)
+	wrong := burst(warmUp)
+	before, began := settled(), time.Now()
+	wrong += burst(admissions)
+	atMost(t, "wrong decisions in 10,000", wrong, 0, fmt.Sprintf("in %s", time.Since(began).Round(100*time.Millisecond)))
+	const all = warmUp + admissions
 	host.WaitMetrics(t, map[string]float64{
-		`connectguard_admission_duration_seconds_count{door="docker"}`: admissions, `connectguard_decisions_total{action="allow",rule="none"}`: admissions / 2,
-		`connectguard_decisions_total{action="rewrite",rule="envoy-too-old"}`: admissions / 4, `connectguard_decisions_total{action="refuse",rule="loopback-address"}`: admissions / 4,
+		`connectguard_admission_duration_seconds_count{door="docker"}`: all, `connectguard_decisions_total{action="allow",rule="none"}`: all / 2,
+		`connectguard_decisions_total{action="rewrite",rule="envoy-too-old"}`: all / 4, `connectguard_decisions_total{action="refuse",rule="loopback-address"}`: all / 4,
 		`connectguard_decisions_total{action="warn",rule="could-not-check"}`: 0,
 	})
 
-	clients.dockerGate.CloseIdleConnections()
-	var after footprint
-	// Idle connections to Consul close after 90 s. The slack is for code that ran for the first time.
-	cluster.Eventually(t, 3*time.Minute, "the footprint to return", func() error {
-		if after = footprintOf(t, host); after.mib > before.mib+3 || after.descriptors > before.descriptors+2 || after.goroutines > before.goroutines+4 {
-			time.Sleep(time.Second) // each look starts a process
-			return fmt.Errorf("it was %s and is %s", before, after)
-		}
-		return nil
-	})
-	t.Logf("none is lost; before: %s; after: %s", before, after)
+	after := settled()
+	t.Logf("none is lost\ncold:   %s\nbefore: %s\nafter:  %s", cold, before, after)
+	atMost(t, "MiB kept after 10,000", after.mib-before.mib, 1.5, "")
+	atMost(t, "MiB after 10,000", after.mib, 40, "")
+	atMost(t, "descriptors kept", float64(after.descriptors-before.descriptors), 2, "")
+	atMost(t, "goroutines kept", float64(after.goroutines-before.goroutines), 2, "")
 }

@@ -1,6 +1,10 @@
 package rules
 
-import "fmt"
+import (
+	"fmt"
+
+	"connectguard/internal/text"
+)
 
 // CouldNotCheck is reported in place of a rule whose facts could not be had.
 var CouldNotCheck = Rule{
@@ -18,7 +22,7 @@ var CouldNotCheck = Rule{
 func Unchecked(subject, aspect string, cause error, fix string) Finding {
 	return Finding{
 		Rule: CouldNotCheck.ID, Severity: Warning, Subject: subject, Value: aspect,
-		Message: fmt.Sprintf("the %s of %s could not be checked: %v", aspect, subject, cause),
+		Message: fmt.Sprintf("the %s of %s could not be checked: %s", aspect, subject, text.Clip(cause.Error(), maxPartBytes)),
 		Fix:     fix,
 	}
 }

@@ -24,8 +24,8 @@ const (
 	maxResponseBytes = 32 << 20
 )
 
-// NewClient returns a client for the node's agent. It takes nothing from the
-// environment, and reads the token file anew for each request.
+// NewClient returns a client for the node's agent. It reads the token file anew
+// for each request.
 func NewClient(c config.Consul) (*api.Client, error) {
 	link := NewLink(c)
 	transport := &http.Transport{

@@ -27,6 +27,10 @@ const (
 	lingerTimeout = 250 * time.Millisecond
 )
 
+// closeHeader makes the upstream end the connection after a request, so that no
+// later one can slip past unparsed.
+const closeHeader = "Connection: close"
+
 // errDone ends a connection that has nothing more to pass.
 var errDone = errors.New("connection is done")
 
@@ -93,7 +97,8 @@ func (c *conn) passRequest(ctx context.Context) error {
 	request, err := c.requests.next()
 	switch {
 	case errors.Is(err, errHeadTooLarge):
-		return c.refuse(http.StatusRequestHeaderFieldsTooLarge, fmt.Sprintf("connectguard: the request's headers exceed %d KiB", MaxHeadBytes>>10))
+		c.gate.Log.Warn("passing a request unchecked: its headers are too large", "limit_bytes", smallBytes)
+		return c.tunnel(ctx, "", withHeaderFirst(c.requests.rest(), closeHeader))
 	case err != nil, request.ProtoMajor != 1:
 		return c.tunnel(ctx, "", c.requests.rest()) // the upstream has its own words for this
 	}
@@ -103,9 +108,7 @@ func (c *conn) passRequest(ctx context.Context) error {
 	upgrade := request.Header.Get("Upgrade") != ""
 	stream := hook == nil && c.gate.IsStream != nil && (upgrade || c.gate.IsStream(request))
 	if stream || upgrade || c.gate.draining.Load() {
-		// The upstream ends the connection after this request, so no later one
-		// can slip past unparsed.
-		head = withHeader(head, "Connection: close")
+		head = withHeader(head, closeHeader)
 	}
 	switch {
 	case hook != nil:
@@ -140,19 +143,26 @@ func (c *conn) pass(ctx context.Context, request *http.Request, read []byte) err
 }
 
 func (c *conn) passJudged(ctx context.Context, request *http.Request, head []byte, hook Hook) error {
+	limit := int64(smallBytes)
+	if request.ContentLength < 0 || request.ContentLength > limit {
+		defer c.gate.largeBodies.Add(-1)
+		if c.gate.largeBodies.Add(1) <= maxLargeBodies {
+			limit = MaxBodyBytes
+		}
+	}
 	var body []byte
-	if request.ContentLength <= MaxBodyBytes {
+	if request.ContentLength <= limit {
 		if strings.EqualFold(request.Header.Get("Expect"), "100-continue") {
 			c.awaitEarlierAnswers()
 			_, _ = io.WriteString(c.caller, "HTTP/1.1 100 Continue\r\n\r\n")
 		}
 		var err error
-		if body, err = io.ReadAll(io.LimitReader(request.Body, MaxBodyBytes+1)); err != nil {
+		if body, err = io.ReadAll(io.LimitReader(request.Body, limit+1)); err != nil {
 			return c.tunnel(ctx, request.Method, slices.Concat(head, c.requests.rest()))
 		}
 	}
-	if max(request.ContentLength, int64(len(body))) > MaxBodyBytes {
-		c.gate.Log.Warn("passing a request unchecked: its body is too large", "path", request.URL.Path, "limit_bytes", MaxBodyBytes)
+	if max(request.ContentLength, int64(len(body))) > limit {
+		c.gate.Log.Warn("passing a request unchecked: its body is too large", "path", request.URL.Path, "limit_bytes", limit)
 		return c.pass(ctx, request, slices.Concat(head, c.requests.parsed()))
 	}
 

@@ -23,8 +23,10 @@ import (
 const (
 	// MaxBodyBytes is the largest body that a hook sees. A larger one passes unchecked.
 	MaxBodyBytes = 2 << 20
-	// MaxHeadBytes bounds a request's line and headers, as Docker and Consul do.
-	MaxHeadBytes = 1 << 20
+	// smallBytes is what any connection may make the gate hold. A longer head passes
+	// unparsed, and only maxLargeBodies longer bodies are judged at once.
+	smallBytes     = 64 << 10
+	maxLargeBodies = 16
 
 	// maxTurnedAway bounds the callers that are being told about the limit.
 	maxTurnedAway = 128
@@ -74,6 +76,7 @@ type Gate struct {
 	Options
 	lastRequest atomic.Int64
 	turnedAway  atomic.Int32
+	largeBodies atomic.Int32
 	draining    atomic.Bool
 
 	mu    sync.Mutex

@@ -26,7 +26,7 @@ func testHook(request *http.Request) Hook {
 		return nil
 	}
 	return func(_ context.Context, body []byte) Verdict {
-		switch string(body) {
+		switch strings.TrimSpace(string(body)) {
 		case "edit":
 			return Verdict{Body: []byte("edited")}
 		case "refuse":
@@ -119,6 +119,7 @@ func TestEveryRequestOnAConnectionIsSeen(t *testing.T) {
 	c.want(post("/hooked", "edit"), "200 6:edited")
 	c.want(chunked("/other", large), fmt.Sprintf("200 %d:", len(large)))
 	c.want(chunked("/hooked", "edit"), "200 6:edited")
+	c.want(post("/hooked", "edit"+strings.Repeat(" ", smallBytes)), "200 6:edited")
 	c.want(post("/hooked", "panic"), "200 5:panic")
 	c.want(post("/hooked", large), fmt.Sprintf("200 %d:", len(large)))
 	c.want(chunked("/hooked", large), fmt.Sprintf("200 %d:", len(large)))
@@ -167,7 +168,7 @@ func FuzzBytesPassUnchanged(f *testing.F) {
 	_, address := start(f, upstream.Addr().String(), 1000)
 	f.Fuzz(func(t *testing.T, input string) {
 		for _, special := range []string{"upgrade", "expect", "edit", "refuse"} {
-			if input == "" || strings.Contains(strings.ToLower(input), special) || strings.Count(input, "HTTP/") > maxPipelined {
+			if input == "" || len(input) > smallBytes || strings.Contains(strings.ToLower(input), special) || strings.Count(input, "HTTP/") > maxPipelined {
 				return
 			}
 		}
@@ -207,7 +208,21 @@ func TestLimits(t *testing.T) {
 	first.want(post("/", "a"), "200")
 	dial(t, address).want(post("/", "b"), `503 {"message":"connectguard: the test gate is at its limit`)
 	first.want(post("/", "c"), "200 1:c")
-	first.want("GET / HTTP/1.1\r\nX: "+strings.Repeat("x", 2*MaxHeadBytes), `431 {"message":"connectguard: the request's headers exceed 1024 KiB`)
+	first.want("POST /hooked HTTP/1.1\r\nHost: x\r\nContent-Length: 4\r\nX: "+strings.Repeat("x", 2*smallBytes)+"\r\n\r\nedit", "200 4:edit")
+	if _, err := first.answers.ReadByte(); !errors.Is(err, io.EOF) {
+		t.Errorf("after a head that passed unparsed the connection gives %v, want its end", err)
+	}
+}
+
+func TestLargeBodiesAreBoundedAndSmallOnesStillJudged(t *testing.T) {
+	g, address := before(t, echo, 100)
+	for range maxLargeBodies {
+		fmt.Fprintf(dial(t, address), "POST /hooked HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n", MaxBodyBytes)
+	}
+	eventually(t, "the large bodies to begin", func() bool { return g.largeBodies.Load() == maxLargeBodies })
+	c := dial(t, address)
+	c.want(chunked("/hooked", "edit"), "200 6:edited")
+	c.want(post("/hooked", "edit"+strings.Repeat(" ", smallBytes)), fmt.Sprintf("200 %d:edit", smallBytes+4))
 }
 
 func TestAnUpstreamThatIsDownIsAnError(t *testing.T) {

@@ -29,7 +29,7 @@ func newRequestReader(source io.Reader) *requestReader {
 
 // Read feeds the parser.
 func (r *requestReader) Read(p []byte) (int, error) {
-	if r.inHead && len(r.raw) > MaxHeadBytes {
+	if r.inHead && len(r.raw) > smallBytes {
 		return 0, errHeadTooLarge
 	}
 	n, err := r.source.Read(p)
@@ -48,7 +48,7 @@ func (r *requestReader) next() (*http.Request, error) {
 	r.inHead = true
 	defer func() { r.inHead = false }()
 	request, err := http.ReadRequest(r.parser)
-	if err != nil && len(r.raw) > MaxHeadBytes {
+	if err != nil && len(r.raw) > smallBytes {
 		return nil, errHeadTooLarge
 	}
 	return request, err
@@ -75,6 +75,15 @@ func (r *requestReader) rest() []byte {
 func withHeader(head []byte, header string) []byte {
 	open := bytes.TrimSuffix(bytes.TrimSuffix(head, []byte("\n")), []byte("\r"))
 	return slices.Concat(open, []byte(header+"\r\n\r\n"))
+}
+
+// withHeaderFirst is withHeader for a head whose end has not been read.
+func withHeaderFirst(start []byte, header string) []byte {
+	line, rest, found := bytes.Cut(start, []byte("\n"))
+	if !found {
+		return start
+	}
+	return slices.Concat(line, []byte("\n"+header+"\r\n"), rest)
 }
 
 // withLength returns the head, framed for a new body of n bytes.

@@ -133,7 +133,10 @@ func (s *Stream) pumpDown() error {
 			}
 			return !errors.Is(err, unix.EAGAIN)
 		}
-		fill := func(socket uintptr) bool { return move(int(socket), pipe) }
+		var pace pacer
+		fill := func(socket uintptr) bool {
+			return move(int(socket), pipe) || (pace.waitOutBurst() && move(int(socket), pipe))
+		}
 		drain := func(socket uintptr) bool { return move(pipe, int(socket)) }
 
 		for err == nil {
@@ -144,6 +147,7 @@ func (s *Stream) pumpDown() error {
 			} else {
 				waitErr = from.Read(fill)
 				held = int(moved)
+				pace.moved(held)
 			}
 			if waitErr != nil {
 				return waitErr
