@@ -39,6 +39,7 @@ type server struct {
 	logFile     *logFile
 	guard       *hook.Guard
 	gates       []*servedGate
+	carrier     *relay.Carrier
 	engineLimit int
 	tidied      time.Time
 
@@ -73,6 +74,9 @@ func newServer(id string, c config.Config) (*server, error) {
 	var err error
 	s.guard, err = hook.New(c, s.log, func(a hook.Admission) { s.report(frame{Kind: kindAdmission, Admission: &a}) })
 	if err != nil {
+		return nil, err
+	}
+	if s.carrier, err = relay.NewCarrier(); err != nil {
 		return nil, err
 	}
 	var consulLimit int
@@ -162,7 +166,7 @@ func (s *server) carry(stream *relay.Stream) {
 }
 
 func (s *server) pump(stream *relay.Stream) {
-	stream.Start(func() {
+	s.carrier.Start(stream, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.streams, stream.ID())
@@ -175,9 +179,10 @@ func (s *server) status() Status {
 	for _, g := range s.gates {
 		status.Gates = append(status.Gates, GateStatus{g.Name, g.Listen, g.Upstream, g.proxy.Stats()})
 	}
+	status.Streams = s.carrier.Len()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	status.Draining, status.Kept, status.Streams = s.draining, len(s.holders) > 0, len(s.streams)
+	status.Draining, status.Kept = s.draining, len(s.holders) > 0
 	return status
 }
 

@@ -92,7 +92,7 @@ func (s *server) handOver(successor *link) bool {
 	streams := slices.Collect(maps.Values(s.streams))
 	s.mu.Unlock()
 	for _, stream := range streams {
-		stream.Pause()
+		s.carrier.Pause(stream)
 		err = cmp.Or(err, successor.sendStream(stream))
 	}
 	if err = cmp.Or(err, successor.send(frame{Kind: kindEnd})); err == nil {
