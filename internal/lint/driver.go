@@ -1,52 +1,48 @@
 package lint
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
-	"strings"
-
-	goversion "github.com/hashicorp/go-version"
 
 	"connectguard/hook/rules"
 	"connectguard/internal/envoy"
+	"connectguard/internal/taskconfig"
 )
 
 const guardDriver = "connectguard"
 
-var envoyLogLevels = []string{"trace", "debug", "info", "warning", "warn", "error", "critical", "off"}
-
 // checkGuardTask checks the config of sidecar_task { driver = "connectguard" }.
 func (c *checker) checkGuardTask(p proxy) {
+	wrong := func(at path, problem, fix string) {
+		c.badJob(at, rules.Error, p.subject(), fmt.Sprintf("%s would not start: %s", p.subject(), problem), fix)
+	}
+	if len(p.config) == 0 {
+		wrong(p.driverAt, "Nomad fails a task whose config is empty, whatever its driver", `add a setting to sidecar_task, such as config { log_level = "info" }`)
+	}
 	for _, key := range slices.Sorted(maps.Keys(p.config)) {
-		written := p.config[key]
-		value := c.interpolate(fmt.Sprint(written.value), p.group.Meta, p.meta)
-		wrong := func(problem, fix string) {
-			c.badJob(written.at, rules.Error, p.subject(), fmt.Sprintf("%s would not start: %s", p.subject(), problem), fix)
+		written, value := p.config[key], ""
+		if written.value != nil {
+			value = c.interpolate(fmt.Sprint(written.value), p.group.Meta, p.meta)
 		}
-		switch {
-		case key != "version" && key != "log_level" && key != "concurrency":
-			wrong(fmt.Sprintf("the connectguard driver has no setting %q", key), "remove it; the driver takes version, log_level and concurrency, and chooses the program and its arguments itself")
-		case written.value == nil || value == "":
-		case unresolved(value):
+		if taskconfig.Schema()[key] != nil && unresolved(value) {
 			rule := BadJob
-			if key == "version" {
+			if key == taskconfig.Version {
 				rule = rules.EnvoyTooOld
 			}
 			c.skip(written.at, rule, "the %s of %s, %s, is decided only when the task starts", key, p.subject(), value)
-		case key == "log_level" && !slices.Contains(envoyLogLevels, value):
-			wrong(fmt.Sprintf("Envoy has no log_level %q", value), "use one of "+strings.Join(envoyLogLevels, ", "))
-		case key == "concurrency":
-			if _, err := strconv.ParseUint(value, 10, 32); err != nil {
-				wrong(fmt.Sprintf("concurrency %q is not a count", value), "give the number of Envoy's worker threads, such as 2")
-			}
-		case key == "version":
-			constraint, err := goversion.NewConstraint(value)
-			if allowed := allowedLines(constraint); err == nil && len(allowed) > 0 {
+			continue
+		}
+
+		var config taskconfig.Config
+		if fault, found := errors.AsType[*taskconfig.Error](config.Set(key, value)); found {
+			wrong(written.at, fault.Problem, fault.Fix)
+		} else if key == taskconfig.Version && value != "" {
+			if allowed := allowedLines(config); len(allowed) > 0 {
 				c.checkAllowed(p, written.at, value, allowed)
 			} else {
-				wrong(fmt.Sprintf("version %q is no constraint that an Envoy could meet", value), `write one such as ">= 1.34" or "~> 1.35.0"`)
+				wrong(written.at, fmt.Sprintf("version %q is no constraint that an Envoy could meet", value), `write one such as ">= 1.34" or "~> 1.35.0"`)
 			}
 		}
 	}
@@ -54,12 +50,12 @@ func (c *checker) checkGuardTask(p proxy) {
 
 // allowedLines returns the Envoy lines, newest first, on which some release
 // would meet the constraint. The bounds are far beyond any release.
-func allowedLines(constraint goversion.Constraints) []envoy.Version {
+func allowedLines(config taskconfig.Config) []envoy.Version {
 	const maxMinor, maxPatch = 99, 49
 	var lines []envoy.Version
 	for minor := maxMinor; minor >= 0; minor-- {
 		for patch := range maxPatch + 1 {
-			if release, err := goversion.NewVersion(fmt.Sprintf("1.%d.%d", minor, patch)); err == nil && constraint.Check(release) {
+			if config.Allows(envoy.Version{Major: 1, Minor: minor, Patch: patch}) {
 				lines = append(lines, envoy.Version{Major: 1, Minor: minor, Patch: envoy.AnyPatch})
 				break
 			}

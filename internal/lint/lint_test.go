@@ -85,7 +85,7 @@ func TestAPinIsNeverPassedWithoutATarget(t *testing.T) {
 
 func TestTheConnectguardDriver(t *testing.T) {
 	for config, want := range map[string]string{
-		``: "",
+		``: "error bad-job|config is empty",
 		`"version": ">= 1.30, < 1.33", "log_level": "debug", "concurrency": 2`: "",
 		`"version": "1.34.1", "concurrency": "4"`:                              "",
 		`"version": "~> 1.31"`:                                                 "",
@@ -139,8 +139,8 @@ func TestTasksAsNomadBuildsThem(t *testing.T) {
 	for _, c := range [][3]string{
 		{injected, `"Connect": {"SidecarService": {}}`, "error envoy-too-old|"},
 		{injected, sidecar(`"Config": {"image": "envoyproxy/envoy:v1.35.3"}`), ""},
-		{injected, sidecar(`"Driver": "connectguard"`), ""},
-		{bridge + `, "Tasks": [{"Kind": "connect-proxy:api", "Driver": "connectguard"}]`, sidecar(""), ""},
+		{injected, sidecar(`"Driver": "connectguard", "Config": {"log_level": "info"}`), ""},
+		{bridge + `, "Tasks": [{"Kind": "connect-proxy:api", "Driver": "connectguard", "Config": {"log_level": "info"}}]`, sidecar(""), ""},
 		{bridge + `, "Tasks": [{"Driver": "docker", ` + old + `}]`, sidecar(""), ""},
 		{bridge + `, "Tasks": [{"Name": "t", "Driver": "connectguard"}]`, sidecar(""), `error bad-job|task "t"`},
 		{bridge, `"Connect": {"Gateway": {"Ingress": {}}, "SidecarTask": {` + old + `}}`, "error envoy-too-old|ingress gateway"},
