@@ -6,6 +6,10 @@ NOMADS  ?= 1.6.3 1.7.7 1.9.7 1.11.3
 FUZZTIME ?= 20s
 E2E     := go test -C e2e -tags $(TAGS) -count=1 -timeout 18m
 
+# With the release's flags throughout, lint, e2e and the release compile each package once.
+export CGO_ENABLED := 0
+export GOFLAGS := $(shell go env GOFLAGS) -trimpath
+
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help build generate lint unit e2e test demo bench chaos matrix fuzz release packaged clean
@@ -25,7 +29,7 @@ lint: ## Run go vet and golangci-lint
 
 unit: ## Run the unit tests with the race detector
 	@scripts/packages gcc libc6-dev
-	go test -race ./...
+	CGO_ENABLED=1 go test -race ./...
 
 e2e: packaged ## Run the end-to-end tests, or those that match RUN=pattern
 	$(E2E) -run '$(value RUN)' $(TESTFLAGS)

@@ -22,15 +22,6 @@ type envoyCheck interface {
 	enforce(ctx context.Context, finding rules.Finding, facts rules.EnvoyFacts) Decision
 }
 
-// AdmitTask is the StartTask door: it applies the address rules to a proxy that
-// the plugin is about to run. Its only error is a *Refusal.
-func (g *Guard) AdmitTask(ctx context.Context, task Task) error {
-	if refused := refusal(g.admit(ctx, StartTaskDoor, task, nil)); refused != nil {
-		return refused
-	}
-	return nil
-}
-
 // admit judges a starting task and publishes the result. check may be nil.
 func (g *Guard) admit(ctx context.Context, door Door, task Task, check envoyCheck) []Decision {
 	started := time.Now()

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
@@ -69,7 +70,7 @@ func TestARewriteIsToldOnceAndOutlivesItsFacts(t *testing.T) {
 		}
 	}
 
-	f.InterceptConsul(httptest.NewRequest("PUT", "/v1/agent/service/deregister/"+parentID, nil))
+	f.InterceptConsul(httptest.NewRequest(http.MethodPut, "/v1/agent/service/deregister/"+parentID, nil))
 	if left := Rewrites(f.config.StateDir); len(left) > 0 {
 		t.Errorf("after the deregistration there are the rewrites %v", left)
 	}

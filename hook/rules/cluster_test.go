@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"connectguard/internal/seeded"
 )
 
 func TestCheckClientEntries(t *testing.T) {
@@ -61,7 +63,7 @@ func TestCheckEntry(t *testing.T) {
 }
 
 func TestOnlyProofMakesAnEntryDead(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		facts := rapid.Make[EntryFacts]().Draw(t, "facts")
 		facts.Node = NodeState(rapid.IntRange(0, int(NodeVirtual)).Draw(t, "node"))
 		facts.Alloc = AllocState(rapid.IntRange(0, int(AllocFinished)).Draw(t, "alloc"))

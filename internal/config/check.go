@@ -106,7 +106,7 @@ func (c Consul) check() error {
 		return nil
 	}
 
-	problem := ""
+	var problem string
 	switch {
 	case !c.Listen.Local():
 		problem = "must be a loopback address or a unix:// socket"

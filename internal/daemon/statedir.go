@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -16,37 +14,21 @@ import (
 
 const lockTimeout = 30 * time.Second
 
-// ownNames start the names of all that connectguard keeps in state_dir.
-var ownNames = []string{"control.sock", "daemon.log", "sidecars", "images", "told", "node", "tasks"}
-
 func controlPath(stateDir string) string { return filepath.Join(stateDir, "control.sock") }
 
-// PrepareStateDir makes the directory, for this user only. It tightens an
-// existing one only if that holds nothing else: the setting might be /run.
+// PrepareStateDir makes the directory, for this user only.
 func PrepareStateDir(dir string) error {
 	wrong := func(problem string) error { return &config.Error{Key: "state_dir", Value: dir, Problem: problem} }
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return wrong(fmt.Sprintf("must be a directory that Nomad's user can make (%v)", err))
 	}
-	info, err := os.Stat(dir)
-	if err != nil {
-		return wrong(err.Error())
-	}
 	if !ownedByUs(dir) {
 		return wrong(fmt.Sprintf("must belong to Nomad's user (uid %d)", os.Geteuid()))
 	}
-	if info.Mode().Perm()&0o077 == 0 {
-		return nil
-	}
-
-	entries, err := os.ReadDir(dir)
-	foreign := func(entry os.DirEntry) bool {
-		return entry.Type()&os.ModeSocket == 0 && !slices.ContainsFunc(ownNames, func(own string) bool { return strings.HasPrefix(entry.Name(), own) })
-	}
-	if err != nil || info.Mode()&os.ModeSticky != 0 || slices.ContainsFunc(entries, foreign) {
+	if config.SharedStateDir(dir) {
 		return wrong("must be a directory of connectguard's own, with mode 0700")
 	}
-	if err := os.Chmod(dir, 0o700); err != nil { //nolint:gosec // a directory needs its search bit
+	if err := os.Chmod(dir, 0o700); err != nil {
 		return wrong(err.Error())
 	}
 	return nil

@@ -87,7 +87,10 @@ func (u *upstream) passAnswer(answers *bufio.Reader) bool {
 
 	for {
 		response, err := http.ReadResponse(answers, &http.Request{Method: asked[0]})
-		if err != nil || response.StatusCode == http.StatusSwitchingProtocols || !discard(response.Body) {
+		if err != nil || response.StatusCode == http.StatusSwitchingProtocols {
+			return false
+		}
+		if _, err := io.Copy(io.Discard, response.Body); err != nil || response.Body.Close() != nil {
 			return false
 		}
 		if response.StatusCode >= http.StatusOK {
@@ -99,12 +102,6 @@ func (u *upstream) passAnswer(answers *bufio.Reader) bool {
 	u.methods = u.methods[1:]
 	u.changed.Broadcast()
 	return true
-}
-
-func discard(body io.ReadCloser) bool {
-	defer body.Close()
-	_, err := io.Copy(io.Discard, body)
-	return err == nil
 }
 
 // awaitAnswers blocks until every request sent so far is answered in full.

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"connectguard/internal/seeded"
 )
 
 func noEnv(string) string { return "" }
@@ -67,7 +69,7 @@ func TestSyntaxErrorsGiveTheLineAndNoSecret(t *testing.T) {
 
 func TestADamagedFileNeverPanics(t *testing.T) {
 	samples := []string{wired + "x = [{a = 1}, {b = <<E\nc\nE\n}]", `{"consul": [{"ssl": true}], "plugin": {"connectguard": {"config": {"envoy_paths": ["/a"], "exempt": [{"job": null}]}}}}`}
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		content := rapid.SampledFrom(samples).Draw(t, "sample")
 		for range rapid.IntRange(1, 3).Draw(t, "edits") {
 			start := rapid.IntRange(0, len(content)).Draw(t, "start")

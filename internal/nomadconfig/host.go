@@ -9,7 +9,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -73,7 +72,7 @@ func (c *checker) checkStateDir() {
 	info, err := os.Stat(dir)
 	switch {
 	case errors.Is(err, unix.ENOTDIR), err == nil && !info.IsDir():
-	case err == nil && info.Mode().Perm()&0o077 != 0 && (info.Mode()&os.ModeSticky != 0 || holdsOthersFiles(dir)):
+	case config.SharedStateDir(dir):
 		problem = "is open to other users and in use by other programs"
 	default:
 		return
@@ -85,11 +84,6 @@ func (c *checker) checkStateDir() {
 		return
 	}
 	c.add(stopsAgent(at, message, fix))
-}
-
-func holdsOthersFiles(dir string) bool {
-	entries, _ := os.ReadDir(dir)
-	return !exists(filepath.Join(dir, "daemon.log")) && slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return e.Type()&os.ModeSocket == 0 })
 }
 
 func (c *checker) checkSockets() {

@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"connectguard/hook/rules"
+	"connectguard/internal/seeded"
 )
 
 func asText(t rapid.TB, r Report, style Style) string {
@@ -82,7 +83,7 @@ func TestColorAddsNothingButColor(t *testing.T) {
 }
 
 func TestForeignTextCannotActOnTheTerminal(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		s := "x" + rapid.StringOf(rapid.SampledFrom([]rune("a\x1b\r\n\a\u009b\u202e["))).Draw(t, "text")
 		finding := rules.Finding{Rule: rules.ID(s), Severity: rules.Error, Message: s, Fix: s}
 		got := asText(t, Report{

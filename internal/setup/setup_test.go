@@ -11,6 +11,7 @@ import (
 
 	"connectguard/internal/config"
 	"connectguard/internal/nomadconfig"
+	"connectguard/internal/seeded"
 )
 
 func load(t rapid.TB, env map[string]string, paths ...string) *nomadconfig.Agent {
@@ -148,7 +149,7 @@ func TestAnyLayoutIsWiredAndKeepsItsSettings(t *testing.T) {
 		},
 	}
 	root := t.TempDir()
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var paths []string
 		for _, name := range []string{"a", "b", "c"}[:rapid.IntRange(1, 3).Draw(t, "files")] {
 			isJSON := rapid.Bool().Draw(t, "JSON")
