@@ -30,8 +30,8 @@ func TestRelease(t *testing.T) {
 	for format, install := range map[string]string{
 		"zip": `mkdir -p "$2" && busybox unzip -q "$1" -d /opt && install /opt/connectguard "$2"`,
 		// The overlay and the package database are this host's alone.
-		"deb": `mkdir -p /opt/usr /opt/work /opt/dpkg && mount --make-private / && mount -t overlay -o lowerdir=/usr,upperdir=/opt/usr,workdir=/opt/work overlay /usr &&
-			dpkg --admindir=/opt/dpkg --log=/dev/null --install "$1" && connectguard version`,
+		"deb": `mkdir -p /run/usr /run/work /run/dpkg && mount --make-private / && mount -t overlay -o lowerdir=/usr,upperdir=/run/usr,workdir=/run/work overlay /usr &&
+			dpkg --admindir=/run/dpkg --log=/dev/null --install "$1" && connectguard version`,
 	} {
 		t.Run(format, func(t *testing.T) {
 			t.Parallel()

@@ -22,6 +22,7 @@ func TestOtherTrafficIsUntouched(t *testing.T) {
 	t.Parallel()
 	options := guarded("")
 	options.RecordDocker, options.NoNomadClient = true, true
+	options.Nomad.ExtraHCL = "telemetry { publish_allocation_metrics = true }" // or Nomad asks for no stats
 	options.Nomad.ConsulAddress, options.Nomad.DockerEndpoint = "127.0.0.1:8520", "unix:///run/front.sock"
 	c := cluster.Start(t, cluster.Options{SingleHost: true, ProxyConsul: true, Host1: options})
 	host := c.Host1

@@ -41,9 +41,15 @@ func (s *server) openControl() error {
 	return nil
 }
 
+// ours reports whether the path still leads to this socket.
+func (c *controlSocket) ours() bool {
+	current, err := os.Stat(c.path)
+	return err == nil && os.SameFile(current, c.file)
+}
+
 // close removes the file, unless it is a successor's by now.
 func (c *controlSocket) close() {
-	if current, err := os.Stat(c.path); err == nil && os.SameFile(current, c.file) && current.ModTime().Equal(c.file.ModTime()) {
+	if c.ours() {
 		_ = os.Remove(c.path)
 	}
 	_ = c.listener.Close()

@@ -304,6 +304,23 @@ func TestAWipedStateDirIsRepaired(t *testing.T) {
 	}
 }
 
+func TestADaemonThatWasReplacedUnseenLeaves(t *testing.T) {
+	n := newNode(t)
+	followers, old := n.follow(1), n.ensure()
+	n.signal(old.PID, syscall.SIGSTOP) // so that it repairs nothing meanwhile
+	if err := os.RemoveAll(n.config.StateDir); err != nil {
+		t.Fatal(err)
+	}
+	next := n.ensure()
+	n.signal(old.PID, syscall.SIGCONT)
+	wantFlowing(followers)
+	_ = followers[0].body.Close()
+	n.awaitExit(old.PID)
+	if now := n.ensure(); now.PID != next.PID || n.ping() != nil {
+		t.Errorf("the daemon is %+v, want %d", now, next.PID)
+	}
+}
+
 func TestStopDrains(t *testing.T) {
 	n := newNode(t)
 	followers := n.follow(1)

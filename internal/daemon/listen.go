@@ -115,9 +115,6 @@ func missing(endpoint config.Endpoint) bool {
 // repairSockets makes anew the sockets whose files were removed. Open
 // connections do not depend on those. A failure is tried again at the next upkeep.
 func (s *server) repairSockets() {
-	if missing(config.Endpoint("unix://"+controlPath(s.config.StateDir))) && PrepareStateDir(s.config.StateDir) == nil && s.openControl() == nil {
-		s.log.Warn("the control socket was removed; made it again")
-	}
 	for _, g := range s.gates {
 		if g.listener == nil || !missing(g.Listen) {
 			continue

@@ -46,6 +46,7 @@ type server struct {
 	// succession keeps repairs, drains and handovers apart.
 	succession sync.Mutex
 	control    *controlSocket
+	displaced  time.Time
 
 	mu       sync.Mutex
 	streams  map[relay.ID]*relay.Stream
@@ -217,6 +218,7 @@ func (s *server) upkeep() bool {
 	defer s.succession.Unlock()
 	status := s.status()
 	if s.retired.IsZero() {
+		s.keepControl(status.Draining)
 		s.repairSockets()
 		s.guard.Repair()
 		s.logFile.repair()

@@ -125,9 +125,34 @@ func (s *server) handOver(successor *link) bool {
 	return true
 }
 
-// reclaimControl takes back the control socket from a successor that died.
-func (s *server) reclaimControl() {
-	if _, err := Query(s.config.StateDir); err != nil {
-		_ = s.openControl()
+// reclaimControl takes back the control socket, and reports false if a live daemon has it.
+func (s *server) reclaimControl() bool {
+	if s.control.ours() {
+		return true
+	}
+	if _, err := Query(s.config.StateDir); err == nil {
+		return false
+	}
+	if PrepareStateDir(s.config.StateDir) == nil && s.openControl() == nil {
+		s.log.Warn("the control socket was removed or replaced; made it again")
+	}
+	return true
+}
+
+// displacedLimit is far beyond the moment for which a handover leaves the control
+// socket with the successor and the streams with us.
+const displacedLimit = 2 * time.Second
+
+// keepControl drains a daemon whose place another has taken without a handover,
+// as one does that starts just after a wipe of state_dir. Nobody would ever end it.
+func (s *server) keepControl(draining bool) {
+	switch {
+	case s.reclaimControl():
+		s.displaced = time.Time{}
+	case s.displaced.IsZero():
+		s.displaced = time.Now()
+	case !draining && time.Since(s.displaced) > displacedLimit:
+		s.log.Warn("draining: another daemon has taken this one's place")
+		s.stopListening()
 	}
 }

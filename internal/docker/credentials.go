@@ -56,6 +56,9 @@ func (c credentials) header(ctx context.Context, host string) (string, error) {
 		server = hubServer
 	}
 	login, err := c.find(ctx, server)
+	if err == nil && login == (registry.AuthConfig{}) && server != host { // as Podman files it
+		login, err = c.find(ctx, host)
+	}
 	if err != nil || login == (registry.AuthConfig{}) {
 		return "", err
 	}

@@ -88,7 +88,7 @@ func (e *Engine) withLogin(ctx context.Context, image envoy.Image, call func(aut
 	switch {
 	case loginErr != nil:
 		return fmt.Errorf("%w, and without a login: %s", loginErr, reason)
-	case client.IsErrConnectionFailed(err):
+	case client.IsErrConnectionFailed(err), strings.Contains(err.Error(), "dial tcp"):
 		return errors.New(reason)
 	case errdefs.IsNotFound(err), finalAnswer.MatchString(err.Error()):
 		return fmt.Errorf("%w: %s", ErrNoImage, reason)
