@@ -37,6 +37,7 @@ e2e: packaged ## Run the end-to-end tests, or those that match RUN=pattern
 test: lint unit e2e ## Run lint, unit and e2e
 
 demo: ## Show a broken mesh on stock Nomad, then the same jobs guarded
+	@echo "Building connectguard and the test cluster, which takes a few minutes the first time."
 	go run ./e2e/demo
 
 bench: ## Measure time and memory beside direct calls

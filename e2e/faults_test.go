@@ -127,6 +127,7 @@ var faults = []fault{
 		plugin, daemon := c.host.Plugin(t), c.host.Daemon(t)
 		kill(t, plugin, syscall.SIGKILL)
 		kill(t, daemon, syscall.SIGKILL)
+		c.host.WaitKept(t) // until then the gates refuse connections, and a start would fail
 	}},
 }
 

@@ -36,6 +36,7 @@ var defaultPatience = patience{
 
 const (
 	consulTries   = 6
+	addressMemory = 10 * time.Second
 	lookupTimeout = 500 * time.Millisecond
 	tokenFix      = "give connectguard's Consul token agent:read and node:read on this node, and service:read"
 )
@@ -54,9 +55,29 @@ func (g *Guard) Agent(ctx context.Context) (consul.Agent, error) {
 	agent, err := shared(ctx, g.log, &g.agentReads, "", func(ctx context.Context) (consul.Agent, error) {
 		ctx, cancel := context.WithTimeout(ctx, g.patience.call)
 		defer cancel()
-		return consul.ReadAgent(ctx, g.consul)
+		agent, err := consul.ReadAgent(ctx, g.consul)
+		if err == nil {
+			g.agentSeen.Store(&seenAddress{agent.Address, time.Now()})
+		}
+		return agent, err
 	})
 	return agent, g.consulError(err)
+}
+
+type seenAddress struct {
+	address string
+	at      time.Time
+}
+
+// agentAddress is the agent's address as last seen, to rewrite to. A stale one does
+// no harm, as it is used only while it is this host's. Asking each time would cost a
+// call for each service with an upstream at each of Nomad's syncs.
+func (g *Guard) agentAddress(ctx context.Context) (string, error) {
+	if seen := g.agentSeen.Load(); seen != nil && time.Since(seen.at) < addressMemory {
+		return seen.address, nil
+	}
+	agent, err := g.Agent(ctx)
+	return agent.Address, err
 }
 
 // entries reads the task's own Consul entries, of which there is at least one.

@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"runtime/debug"
+	"sync/atomic"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
@@ -32,6 +33,7 @@ type Guard struct {
 
 	consul     *api.Client
 	agentReads singleflight.Group
+	agentSeen  atomic.Pointer[seenAddress]
 	host       hostFacts
 	patience   patience
 

@@ -60,7 +60,7 @@ func TestARewriteIsToldOnceAndOutlivesItsFacts(t *testing.T) {
 		t.Fatalf("the decision is %q", lines)
 	}
 	for name, fail := range map[string]func(){
-		"Consul":       func() { f.change(func() { f.consulDown = true }) },
+		"Consul":       func() { f.agentSeen.Store(nil); f.change(func() { f.consulDown = true }) },
 		"CNI's record": func() { f.cniDir = t.TempDir() },
 		"a hook":       func() { f.host.network = func() (host.Network, error) { panic("in a hook") } },
 	} {

@@ -57,8 +57,8 @@ func (g *Guard) candidates(ctx context.Context, network host.Network) ([]netip.A
 		return []netip.Addr{ip}, nil
 	}
 
-	agent, err := g.Agent(ctx)
-	if ip, _ := netip.ParseAddr(agent.Address); slices.Contains(network.Local, ip.Unmap()) && !ip.IsLoopback() {
+	address, err := g.agentAddress(ctx)
+	if ip, _ := netip.ParseAddr(address); slices.Contains(network.Local, ip.Unmap()) && !ip.IsLoopback() {
 		return append([]netip.Addr{ip.Unmap()}, network.Default...), nil
 	}
 	return network.Default, err

@@ -6,8 +6,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"testing"
 	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
 
 	"connectguard/e2e/internal/cluster"
 )
@@ -25,11 +28,11 @@ func clientsOf(host *cluster.Host) hostClients {
 }
 
 func TestAdmission(t *testing.T) {
-	c := cluster.Start(t, cluster.Options{Host2: cluster.HostOptions{Nomad: cluster.NomadConfig{Guard: &cluster.Guard{}}}})
+	c := cluster.Start(t, cluster.Options{Host1: cluster.HostOptions{NoNomadClient: true, NoDocker: true}})
 	host, clients := c.Host2, clientsOf(c.Host2)
-	stock, guarded := sidecarStart(t, c, c.Host1), sidecarStart(t, c, host)
+	stock, guarded := sidecarStarts(t, c)
 	t.Logf("a sidecar starts in %s on stock Nomad, and in %s guarded", stock.Round(time.Millisecond), guarded.Round(time.Millisecond))
-	atMost(t, "plugin and daemon with seven Connect jobs, MiB", footprintOf(t, host).mib, 40, "")
+	atMost(t, "plugin and daemon with five Connect jobs, MiB", footprintOf(t, host).mib, 40, "")
 
 	host.Nomad.Stop(t)
 	const private = cluster.RegistryAddress + "/team/proxy:1.0.3"
@@ -62,15 +65,33 @@ func TestAdmission(t *testing.T) {
 	}
 }
 
-// sidecarStart is the median time from a client's receiving a sidecar task to its running.
-func sidecarStart(t *testing.T, c *cluster.Cluster, host *cluster.Host) time.Duration {
-	var starts []time.Duration
-	for i := range 7 {
-		job := c.Run(t, cluster.JobSpec{Name: fmt.Sprint(host.Name, "-", i), Node: host.Name})
-		task := job.WaitRunning(t).TaskStates[cluster.SidecarTask(job.ID)]
-		starts = append(starts, task.StartedAt.Sub(time.Unix(0, task.Events[0].Time)))
+// sidecarStarts is the median time from a client's receiving a sidecar task to its
+// running, on one node that is stock and guarded in turns. It leaves it guarded.
+func sidecarStarts(t *testing.T, c *cluster.Cluster) (stock, guarded time.Duration) {
+	var starts [2][]time.Duration
+	var jobs []*cluster.Job
+	for turn, side := range []int{1, 0, 0, 1, 1, 0, 0, 1} { // so that a drift hits both alike
+		for _, job := range jobs { // so that each turn has the same load
+			if _, _, err := c.Nomad.Jobs().DeregisterOpts(job.ID, &nomad.DeregisterOptions{NoShutdownDelay: true}, nil); err != nil {
+				t.Fatal(err)
+			}
+		}
+		for _, job := range jobs {
+			job.Stop(t)
+		}
+		jobs = nil
+		// A config of its own gets each turn a daemon that shares the plugin's file.
+		c.Host2.Nomad.Config.Guard = []*cluster.Guard{nil, {HCL: fmt.Sprintf(`exempt { job = "turn-%d" }`, turn)}}[side]
+		c.Host2.Nomad.Restart(t)
+		for i := range 5 {
+			job := c.Run(t, cluster.JobSpec{Name: fmt.Sprintf("job-%d-%d", turn, i), Idle: true})
+			jobs = append(jobs, job)
+			task := job.WaitRunning(t).TaskStates[cluster.SidecarTask(job.ID)]
+			starts[side] = append(starts[side], task.StartedAt.Sub(time.Unix(0, task.Events[0].Time)))
+		}
 	}
-	return medianOf(starts)
+	t.Logf("stock starts take %s to %s, and guarded ones %s to %s", slices.Min(starts[0]), slices.Max(starts[0]), slices.Min(starts[1]), slices.Max(starts[1]))
+	return medianOf(starts[0]), medianOf(starts[1])
 }
 
 func TestPassThrough(t *testing.T) {

@@ -13,7 +13,6 @@ import (
 )
 
 func main() {
-	fmt.Println("Building connectguard and the test cluster's tools...")
 	os.Exit(cluster.Main(func() int {
 		var d demo
 		done := make(chan struct{})

@@ -25,6 +25,7 @@ type JobSpec struct {
 	Namespace string
 	Count     int      // default: 1
 	Plain     bool     // no service and no bridge network
+	Idle      bool     // the app only sleeps, and so loads no machine that is being timed
 	Upstreams []string // services that Job.Call can reach
 	AppDriver string   // docker (default), exec or raw_exec
 	Restarts  int      // how often a failed task is restarted
@@ -92,6 +93,9 @@ func (s JobSpec) appHCL() string {
 	if !s.Plain {
 		script = fmt.Sprintf(`echo %s >$NOMAD_TASK_DIR/index.html; httpd -f -p 127.0.0.1:%d -h $NOMAD_TASK_DIR & %s`,
 			Greeting(s.Name), appPort, script)
+	}
+	if s.Idle {
+		script = "trap 'exit 0' TERM INT; sleep 86400 & wait"
 	}
 	driver, image := cmp.Or(s.AppDriver, "docker"), ""
 	if driver == "docker" {
