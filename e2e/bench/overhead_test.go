@@ -30,10 +30,11 @@ func clientsOf(host *cluster.Host) hostClients {
 func TestAdmission(t *testing.T) {
 	c := cluster.Start(t, cluster.Options{Host1: cluster.HostOptions{NoNomadClient: true, NoDocker: true}})
 	host, clients := c.Host2, clientsOf(c.Host2)
-	stock, guarded := sidecarStarts(t, c)
+	stock, guarded, jobs := sidecarStarts(t, c)
 	t.Logf("a sidecar starts in %s on stock Nomad, and in %s guarded", stock.Round(time.Millisecond), guarded.Round(time.Millisecond))
 	atMost(t, "plugin and daemon with five Connect jobs, MiB", footprintOf(t, host).mib, 40, "")
 
+	stopAll(t, c, jobs)
 	host.Nomad.Stop(t)
 	const private = cluster.RegistryAddress + "/team/proxy:1.0.3"
 	host.Docker.Load(t, cluster.Image{Name: private, Envoy: "1.33.2"})
@@ -66,19 +67,11 @@ func TestAdmission(t *testing.T) {
 }
 
 // sidecarStarts is the median time from a client's receiving a sidecar task to its
-// running, on one node that is stock and guarded in turns. It leaves it guarded.
-func sidecarStarts(t *testing.T, c *cluster.Cluster) (stock, guarded time.Duration) {
+// running, on one node that is stock and guarded in turns. It leaves it guarded, with the last jobs running.
+func sidecarStarts(t *testing.T, c *cluster.Cluster) (stock, guarded time.Duration, jobs []*cluster.Job) {
 	var starts [2][]time.Duration
-	var jobs []*cluster.Job
 	for turn, side := range []int{1, 0, 0, 1, 1, 0, 0, 1} { // so that a drift hits both alike
-		for _, job := range jobs { // so that each turn has the same load
-			if _, _, err := c.Nomad.Jobs().DeregisterOpts(job.ID, &nomad.DeregisterOptions{NoShutdownDelay: true}, nil); err != nil {
-				t.Fatal(err)
-			}
-		}
-		for _, job := range jobs {
-			job.Stop(t)
-		}
+		stopAll(t, c, jobs) // so that each turn has the same load
 		jobs = nil
 		// A config of its own gets each turn a daemon that shares the plugin's file.
 		c.Host2.Nomad.Config.Guard = []*cluster.Guard{nil, {HCL: fmt.Sprintf(`exempt { job = "turn-%d" }`, turn)}}[side]
@@ -91,7 +84,18 @@ func sidecarStarts(t *testing.T, c *cluster.Cluster) (stock, guarded time.Durati
 		}
 	}
 	t.Logf("stock starts take %s to %s, and guarded ones %s to %s", slices.Min(starts[0]), slices.Max(starts[0]), slices.Min(starts[1]), slices.Max(starts[1]))
-	return medianOf(starts[0]), medianOf(starts[1])
+	return medianOf(starts[0]), medianOf(starts[1]), jobs
+}
+
+func stopAll(t *testing.T, c *cluster.Cluster, jobs []*cluster.Job) {
+	for _, job := range jobs {
+		if _, _, err := c.Nomad.Jobs().DeregisterOpts(job.ID, &nomad.DeregisterOptions{NoShutdownDelay: true}, nil); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for _, job := range jobs {
+		job.Stop(t)
+	}
 }
 
 func TestPassThrough(t *testing.T) {
