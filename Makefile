@@ -10,6 +10,10 @@ E2E     := go test -C e2e -tags $(TAGS) -count=1 -timeout 18m
 export CGO_ENABLED := 0
 export GOFLAGS := $(shell go env GOFLAGS) -trimpath
 
+# The linter caches findings with their paths. Read from another checkout that is
+# gone by now, they lose their exclusions and fail the run.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
+
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help build generate lint unit e2e test demo bench chaos matrix fuzz release packaged clean
