@@ -13,17 +13,8 @@ import (
 	"connectguard/internal/envoy"
 )
 
-// envoyCheck is the part of an admission that judges the proxy's Envoy.
-type envoyCheck interface {
-	// identify fills in Source and Version, or Unknown. It runs beside the
-	// reads from Consul.
-	identify(ctx context.Context) (rules.EnvoyFacts, error)
-	// enforce applies on_old_envoy to an Envoy that Consul rejects.
-	enforce(ctx context.Context, finding rules.Finding, facts rules.EnvoyFacts) Decision
-}
-
 // admit judges a starting task and publishes the result. check may be nil.
-func (g *Guard) admit(ctx context.Context, door Door, task Task, check envoyCheck) []Decision {
+func (g *Guard) admit(ctx context.Context, door Door, task Task, check *imageCheck) []Decision {
 	started := time.Now()
 	var known []*api.AgentService
 	if task.sign == maybeNative {
@@ -34,16 +25,22 @@ func (g *Guard) admit(ctx context.Context, door Door, task Task, check envoyChec
 		}
 	}
 
-	decisions, err := safely(g.log, func() ([]Decision, error) { return g.judge(ctx, task, known, check), nil })
-	if err != nil {
-		kind, service := task.describe(known)
-		decisions = g.unchecked(task.TaskRef, kind.Describe(service), "start", err)
-	}
+	decisions := g.judgeSafely(ctx, task, known, check)
 	g.publish(Admission{Door: door, Task: task.TaskRef, Decisions: decisions, Took: time.Since(started)})
 	return decisions
 }
 
-func (g *Guard) judge(ctx context.Context, task Task, entries []*api.AgentService, check envoyCheck) []Decision {
+// judgeSafely makes a panic cost one decision.
+func (g *Guard) judgeSafely(ctx context.Context, task Task, entries []*api.AgentService, check *imageCheck) []Decision {
+	decisions, err := safely(g.log, func() ([]Decision, error) { return g.judge(ctx, task, entries, check), nil })
+	if err != nil {
+		kind, service := task.describe(entries)
+		return g.unchecked(task.TaskRef, kind.Describe(service), "start", err)
+	}
+	return decisions
+}
+
+func (g *Guard) judge(ctx context.Context, task Task, entries []*api.AgentService, check *imageCheck) []Decision {
 	agent := sync.OnceValues(func() (consul.Agent, error) { return retried(ctx, g.patience, g.Agent) })
 	var identified func() (rules.EnvoyFacts, error)
 	if check != nil && !g.exempt(task.TaskRef, rules.EnvoyTooOld.ID, rules.EnvoyUnlisted.ID, rules.EnvoyUnknown.ID) {
@@ -92,7 +89,7 @@ func (g *Guard) judge(ctx context.Context, task Task, entries []*api.AgentServic
 	return decisions
 }
 
-func (g *Guard) judgeEnvoy(ctx context.Context, task TaskRef, facts rules.EnvoyFacts, agent func() (consul.Agent, error), check envoyCheck) ([]Decision, error) {
+func (g *Guard) judgeEnvoy(ctx context.Context, task TaskRef, facts rules.EnvoyFacts, agent func() (consul.Agent, error), check *imageCheck) ([]Decision, error) {
 	self, err := agent()
 	if err != nil {
 		return nil, err

@@ -29,10 +29,7 @@ func (g *Guard) AdmitBinary(ctx context.Context, task Task, binary Binary) error
 	started := time.Now()
 	kind, service := task.describe(nil)
 	subject := kind.Describe(service)
-	decisions, err := safely(g.log, func() ([]Decision, error) { return g.judge(ctx, task, nil, nil), nil })
-	if err != nil {
-		decisions = g.unchecked(task.TaskRef, subject, "start", err)
-	}
+	decisions := g.judgeSafely(ctx, task, nil, nil)
 
 	facts := rules.EnvoyFacts{Kind: kind, Service: service, Source: binary.Path, Version: binary.Version, Supported: binary.Supported}
 	finding, found := rules.CheckEnvoy(facts)

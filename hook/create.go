@@ -111,7 +111,7 @@ func (d *EngineDoor) create(ctx context.Context, body []byte, parse func([]byte)
 		return gate.Verdict{}
 	}
 
-	var check envoyCheck
+	var check *imageCheck
 	if task.IsProxy() {
 		check = &imageCheck{door: d, task: task.TaskRef, spec: spec}
 	}

@@ -25,6 +25,7 @@ type imageCheck struct {
 	name envoy.Image
 }
 
+// identify fills in Source and Version, or Unknown. It runs beside the reads from Consul.
 func (c *imageCheck) identify(ctx context.Context) (rules.EnvoyFacts, error) {
 	facts := rules.EnvoyFacts{Source: c.spec.image}
 	if program := c.spec.program(); fromTaskDir(program) {

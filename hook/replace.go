@@ -32,6 +32,7 @@ func (c *imageCheck) candidates(facts rules.EnvoyFacts) []candidate {
 	return all[:min(len(all), maxCandidates)]
 }
 
+// enforce applies on_old_envoy to an Envoy that Consul rejects.
 func (c *imageCheck) enforce(ctx context.Context, finding rules.Finding, facts rules.EnvoyFacts) Decision {
 	d := Decision{Finding: finding, Action: Refused, Envoy: facts.Version.String()}
 	policy, obstacle := c.door.guard.config.OnOldEnvoy, c.obstacle(facts.Version)

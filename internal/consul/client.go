@@ -90,10 +90,8 @@ func HasStatus(err error, status int) bool {
 
 // Get decodes one read into out. The error names the call, in one line.
 func Get(ctx context.Context, client *api.Client, path string, options api.QueryOptions, out any) error {
-	if _, err := client.Raw().Query(path, out, options.WithContext(ctx)); err != nil {
-		return &callError{path, err}
-	}
-	return nil
+	_, err := Query(ctx, client, path, options, out)
+	return err
 }
 
 type callError struct {

@@ -52,7 +52,6 @@ func prepareProcess() {
 	_ = os.WriteFile("/proc/self/comm", []byte("connectguard"), 0)
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-900"), 0)
 	debug.SetGCPercent(50)
-	raiseFileLimit()
 }
 
 func startServer(ctx context.Context, starter *link) (*server, error) {
